@@ -1,0 +1,1 @@
+"""Teach an image classifier new classes without keeping old images."""

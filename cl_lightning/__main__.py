@@ -1,0 +1,3 @@
+from cl_lightning.cli import main
+
+main()

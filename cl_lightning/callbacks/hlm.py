@@ -1,0 +1,79 @@
+"""HDSD's Hierarchical Learning Module (Eqs. 6 to 10, 13 and 14)."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from jsonargparse.typing import PositiveFloat, restricted_number_type
+from torch import Tensor
+
+from cl_lightning.clip import ClipModule
+from cl_lightning.clip.fmm import LowRank
+from cl_lightning.tasks import Mechanism
+
+Component = tuple[Tensor, Tensor]  # up (width × rank) and down (rank × width), whose product is W_σᵢ
+AtLeastOne = restricted_number_type("AtLeastOne", float, (">=", 1))
+
+
+def decompose(weight: Tensor, ranks: Sequence[int]) -> list[Component]:
+    """Deal the singular directions of `weight` out to the tasks, largest first (Eqs. 6 and 7).
+
+    Where the tasks want more than there are, the deal starts again from the first.
+    """
+    u, sigma, vt = torch.linalg.svd(weight)
+    directions = (torch.arange(sum(ranks)) % len(sigma)).split(list(ranks))
+    return [(u[:, own] * sigma[own], vt[own]) for own in directions]
+
+
+def scale_of(task: int, base: float) -> float:
+    """Return sᵢ = base⁻ⁱ (Eq. 8), for a task counted from 0."""
+    return base ** -(task + 1)
+
+
+def reconstruct(components: Sequence[Component], base: float) -> Tensor:
+    """Return Σ sᵢ W_σᵢ over the components of the first tasks (Eqs. 13 and 14), in float64."""
+    ups = [up.cpu().double() * scale_of(task, base) for task, (up, _) in enumerate(components)]
+    return torch.cat(ups, dim=1) @ torch.cat([down.cpu().double() for _, down in components])
+
+
+class Hlm(Mechanism[ClipModule]):
+    """Gives each task a low-rank component of its own, which is trained once and weighs less than the one before.
+
+    At a task's start its component is swapped into the FMM's temporary layer, and at the end it is stored and merged.
+    The layer keeps sᵢ apart from the factors, so rescaling divides by nothing: no component overflows, or loses a
+    digit, however small sᵢ gets. For the same reason the components are never summed and decomposed again.
+
+    Args:
+        base: Task i is scaled by base⁻ⁱ.
+        rank_per_class: A task's rank is this times its number of classes, rounded up. With null it is 1, as in the
+            paper, which leaves a large base task no more room than the others.
+    """
+
+    saved = ("components",)
+
+    def __init__(self, base: AtLeastOne = 2.0, rank_per_class: PositiveFloat | None = 1.0) -> None:
+        self.base, self.rank_per_class = float(base), rank_per_class
+        self.components: list[Component] = []
+
+    def on_build(self, module: ClipModule) -> None:
+        width, per_class = module.fmm.width, self.rank_per_class
+        ranks = [min(math.ceil(per_class * size), width) if per_class else 1 for size in module.scenario.task_sizes]
+        inner = min(sum(ranks), width)  # two linear layers with this bottleneck, as PyTorch starts them
+        up, down = torch.rand(2, width, inner, generator=module.generator("hlm")) * 2 - 1
+        self.components = decompose(up @ down.T / math.sqrt(inner * width), ranks)
+        self._layer = module.fmm.current = LowRank(width, max(ranks))
+
+    @torch.no_grad()
+    def on_task_start(self, module: ClipModule) -> None:
+        up, down = self.components[module.task]
+        self._layer.up[:, : len(down)], self._layer.down[: len(down)] = up, down
+        scale = scale_of(module.task, self.base)
+        # Below this, no float32 sum would notice the layer, and denormal gradients would slow a CPU down.
+        self._layer.scale.fill_(scale if scale > 1e-12 else 0)
+
+    def on_task_end(self, module: ClipModule) -> None:
+        rank = len(self.components[module.task][1])
+        self.components[module.task] = (self._layer.up[:, :rank].clone(), self._layer.down[:rank].clone())
+        module.fmm.set_finished(reconstruct(self.components[: module.task + 1], self.base))
+        for factor in self._layer.parameters():
+            factor.zero_()

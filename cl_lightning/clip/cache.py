@@ -1,0 +1,53 @@
+"""The feature cache."""
+
+import hashlib
+import sqlite3
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cl_lightning.errors import blame
+from cl_lightning.files import cache_folder
+
+FORMAT_VERSION = 1  # also counts changes to decoding, which change the features
+
+
+class FeatureCache:
+    """Float32 vectors by the hash of their input, in one SQLite file for each encoder and output.
+
+    Each `put` is a transaction, so an interrupted run keeps what it encoded and several runs can share the file.
+    """
+
+    def __init__(self, *identity: str) -> None:
+        name = hashlib.sha256("\0".join(identity).encode()).hexdigest()[:32]
+        self.path = cache_folder() / f"features-v{FORMAT_VERSION}" / f"{name}.sqlite"
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        with blame(f"cannot use the feature cache {self.path}, which is safe to delete", OSError, sqlite3.Error):
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with closing(sqlite3.connect(self.path, timeout=600)) as database, database:
+                database.execute("CREATE TABLE IF NOT EXISTS vectors (key BLOB PRIMARY KEY, crc INTEGER, data BLOB)")
+                yield database
+
+    def get(self, keys: Sequence[bytes]) -> dict[bytes, np.ndarray]:
+        """Return the vectors that are there and undamaged."""
+        found = {}
+        with self._transaction() as database:
+            for start in range(0, len(keys), 500):
+                chunk = keys[start : start + 500]
+                query = f"SELECT key, crc, data FROM vectors WHERE key IN ({','.join('?' * len(chunk))})"
+                for key, crc, data in database.execute(query, chunk):
+                    if zlib.crc32(data) == crc:
+                        found[key] = np.frombuffer(data, "<f4")
+        return found
+
+    def put(self, keys: Sequence[bytes], vectors: Tensor) -> None:
+        blobs = [vector.tobytes() for vector in vectors.to("cpu", torch.float32).numpy().astype("<f4")]
+        rows = [(key, zlib.crc32(blob), blob) for key, blob in zip(keys, blobs, strict=True)]
+        with self._transaction() as database:
+            database.executemany("INSERT OR REPLACE INTO vectors VALUES (?, ?, ?)", rows)

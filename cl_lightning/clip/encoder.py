@@ -1,0 +1,141 @@
+"""The frozen encoder."""
+
+import hashlib
+from collections.abc import Sequence
+from contextlib import closing
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from jsonargparse.typing import PositiveInt
+from torch import Tensor
+from tqdm import tqdm
+
+from cl_lightning.clip.cache import FeatureCache
+from cl_lightning.clip.pipeline import describe_fault, encode_batches
+from cl_lightning.clip.tower import FEATURES, Tower, build_tower, fastest_dtype
+from cl_lightning.clip.weights import ClipWeights
+from cl_lightning.errors import InputError
+from cl_lightning.tasks.samples import FeatureOrigin, ImageRef
+
+CPU = torch.device("cpu")
+
+
+class ClipEncoder:
+    """Encodes images and prompts with any open_clip model, each of them once ever.
+
+    Args:
+        model: An open_clip architecture, or a repository: `hf-hub:OWNER/NAME` or `local-dir:FOLDER`.
+        pretrained: The name of published weights, or a weights file. A repository brings its own.
+        image_size: Resize images to this, in place of the size that the model was trained on.
+        precision: With `auto`, the fastest that the hardware has: see docs/encoder.md.
+    """
+
+    def __init__(
+        self,
+        model: str = "ViT-B-16-quickgelu",
+        pretrained: str = "openai",
+        image_size: PositiveInt | None = None,
+        precision: Literal["auto", "float32"] = "auto",
+    ) -> None:
+        self.weights = ClipWeights(model, pretrained, image_size and int(image_size))
+        self.precision = precision
+        self._tower: Tower | None = None
+
+    @cached_property
+    def _model(self) -> Any:
+        return self.weights.load()
+
+    def tower(self, device: torch.device) -> Tower:
+        if self._tower is None or self._tower.device != device:
+            dtype = fastest_dtype(device) if self.precision == "auto" else torch.float32
+            self._tower = build_tower(self._model.visual, dtype, device)
+            del self._model
+        return self._tower
+
+    def release(self) -> None:
+        """Free the weights' memory. They load again if they are needed."""
+        self._tower = None
+        vars(self).pop("_model", None)
+
+    def origin(self, prompts: Sequence[str], stored: FeatureOrigin | None = None) -> FeatureOrigin:
+        """Name the weights and encode the prompts. Features that are `stored` must come from these weights.
+
+        If they bring the prompts' features along, the weights are not needed.
+        """
+        if stored:
+            self._check_names(stored)
+            if stored.texts.keys() >= set(prompts):
+                return stored
+            if stored.encoder.get("sha256", self.weights.sha256) != self.weights.sha256:
+                raise InputError(f"The features in {stored.folder} come from other weights of the same name.")
+        texts = dict(zip(prompts, self.encode_texts(prompts), strict=True))
+        return FeatureOrigin(self.weights.names | {"sha256": self.weights.sha256}, texts)
+
+    def _check_names(self, stored: FeatureOrigin) -> None:
+        theirs, ours = stored.encoder, self.weights.names
+        if keys := [key for key in ("model", "pretrained", "image_size") if theirs.get(key) != ours.get(key)]:
+            flags = " ".join(f"--model.encoder.{key} {theirs.get(key, 'null')}" for key in keys)
+            raise InputError(f"The features in {stored.folder} come from another encoder. To use them, pass {flags}.")
+
+    @torch.no_grad()
+    def encode_texts(self, texts: Sequence[str]) -> Tensor:
+        """Return the texts' features, not normalised. They are few, so they take float32 on the CPU."""
+        cache = FeatureCache(self.weights.fingerprint, "text")
+        keys = [hashlib.sha256(text.encode(errors="surrogatepass")).digest() for text in texts]
+        found = cache.get(keys)
+        if missing := [(key, text) for key, text in zip(keys, texts, strict=True) if key not in found]:
+            tokenize = self.weights.tokenizer()
+            for start in range(0, len(missing), 16):
+                some_keys, some_texts = zip(*missing[start : start + 16], strict=True)
+                cache.put(some_keys, self._model.encode_text(tokenize(list(some_texts))))
+            found = cache.get(keys)
+        return torch.from_numpy(np.stack([found[key] for key in keys]))
+
+    def encode_images(
+        self, images: Sequence[ImageRef], device: torch.device = CPU, outputs: Sequence[str] = (FEATURES,)
+    ) -> dict[str, Tensor]:
+        """Return each of the tower's `outputs` as a float32 matrix on the CPU, one row an image."""
+        caches = {name: FeatureCache(self.weights.fingerprint, self.precision, name) for name in outputs}
+        keys = _content_keys(images)
+        found = {name: cache.get(keys) for name, cache in caches.items()}
+        missing = {
+            key: image
+            for key, image in zip(keys, images, strict=True)
+            if not all(key in vectors for vectors in found.values())
+        }
+        if missing:
+            self._fill(caches, missing, device)
+            for name, cache in caches.items():
+                found[name] |= cache.get(list(missing))
+        return {name: torch.from_numpy(np.stack([vectors[key] for key in keys])) for name, vectors in found.items()}
+
+    def _fill(self, caches: dict[str, FeatureCache], missing: dict[bytes, ImageRef], device: torch.device) -> None:
+        keys, faults = list(missing), []
+        batches = encode_batches(self.tower(device), list(missing.values()), list(caches))
+        with closing(batches), tqdm(desc="Encoding", total=len(keys), unit=" images", mininterval=1) as bar:
+            for batch in batches:
+                for name, vectors in batch.outputs.items():
+                    if not vectors.isfinite().all():
+                        raise InputError("The encoder's output is not finite. Try --model.encoder.precision float32.")
+                    caches[name].put([keys[row] for row in batch.rows], vectors)
+                faults += batch.faults
+                bar.update(len(batch.rows) + len(batch.faults))
+        _refuse(faults)
+
+
+def _content_keys(images: Sequence[ImageRef]) -> list[bytes]:
+    keys, faults = [], []
+    for image in tqdm(images, desc="Reading", unit=" images", delay=3, mininterval=1):
+        try:
+            keys.append(hashlib.sha256(image.content()).digest())
+        except OSError as error:
+            faults.append(describe_fault(image, error))
+    _refuse(faults)
+    return keys
+
+
+def _refuse(faults: list[str]) -> None:
+    if faults:
+        raise InputError("\n  ".join([f"Mend or remove the images that cannot be read ({len(faults)}):", *faults]))

@@ -1,0 +1,113 @@
+"""The CLIP+FMM LightningModule."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from jsonargparse.typing import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from torch import Tensor
+
+from cl_lightning.clip.encoder import ClipEncoder
+from cl_lightning.clip.fmm import FeatureModulation
+from cl_lightning.clip.tower import FEATURES
+from cl_lightning.errors import InputError
+from cl_lightning.tasks import TaskModule
+from cl_lightning.tasks.samples import Samples
+
+
+class ClipModule(TaskModule):
+    """Classifies by the cosine between an image's modulated CLIP feature and each class's prompt. Only the FMM learns.
+
+    Args:
+        encoder: The frozen CLIP model.
+        prompt: A class's text. Underscores in its name become spaces.
+        alphas: The weights of the residual, the general map and the hierarchical map.
+        random_start: Start the general map as PyTorch starts a linear layer. Otherwise it starts at zero, so that
+            learning starts from zero-shot CLIP.
+        logit_scale: What the cosines are multiplied by.
+        lr: Adam's learning rate for the general map.
+        hierarchical_lr: Adam's learning rate for the hierarchical map.
+        milestones: The epochs of a task at which both rates fall to a tenth.
+        epochs: Epochs of the first task.
+        extra_epochs: How many more epochs each task gets than the one before.
+    """
+
+    text: Tensor
+
+    def __init__(
+        self,
+        encoder: ClipEncoder | None = None,
+        prompt: str = "a good photo of a {name}.",
+        alphas: tuple[float, float, float] = (1.0, 0.5, 0.5),
+        random_start: bool = False,
+        logit_scale: PositiveFloat = 100.0,
+        lr: NonNegativeFloat = 1e-3,
+        hierarchical_lr: NonNegativeFloat = 1e-2,
+        milestones: Sequence[int] = (4, 10),
+        epochs: PositiveInt = 15,
+        extra_epochs: NonNegativeInt = 0,
+    ) -> None:
+        super().__init__(int(epochs), int(extra_epochs))
+        if "{name}" not in prompt:
+            raise InputError(f"--model.prompt must hold {{name}}, where a class's name goes, but is {prompt!r}.")
+        if not alphas[0] and not random_start:
+            raise InputError("Without a residual (--model.alphas), the FMM needs --model.random_start true.")
+        self.encoder = encoder or ClipEncoder()
+        self.prompt, self.alphas, self.random_start, self.logit_scale = prompt, alphas, random_start, float(logit_scale)
+        self.lr, self.hierarchical_lr, self.milestones = float(lr), float(hierarchical_lr), list(milestones)
+
+    def prompts(self, classes: Sequence[str]) -> list[str]:
+        return [self.prompt.replace("{name}", name.replace("_", " ")) for name in classes]
+
+    def build(self) -> None:
+        classes = self.scenario.classes
+        self.origin = self.encoder.origin(self.prompts(classes), self.data.origin)
+        text = torch.stack([self.origin.texts[prompt] for prompt in self.prompts(classes)])
+        self.register_buffer("text", F.normalize(text))
+        _check_distinct(classes, self.text)
+        self.fmm = FeatureModulation(text.shape[1], self.alphas, self.random_start)
+
+    def prepare(self, samples: Samples) -> Tensor:
+        if isinstance(samples.items, Tensor):
+            if (width := samples.items.shape[1]) != self.fmm.width:
+                raise InputError(f"The features are {width} wide, but their encoder's are {self.fmm.width} wide.")
+            return samples.items.float()
+        strategy = self.trainer.strategy
+        if self.trainer.world_size > 1:  # the ranks fill the cache together, then each reads all of it
+            if mine := samples.items[self.global_rank :: self.trainer.world_size]:
+                self.encoder.encode_images(mine, strategy.root_device)
+            strategy.barrier()
+        return self.encoder.encode_images(samples.items, strategy.root_device)[FEATURES]
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        self.encoder.release()
+
+    def describe(self) -> dict[str, str]:
+        return self.origin.encoder
+
+    def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        features = self.fmm(inputs)
+        return features, self.logit_scale * self.cosines(features)
+
+    def cosines(self, features: Tensor) -> Tensor:
+        """Compare modulated features with the prompts of the classes seen so far."""
+        return F.linear(features, self.text[: self.new_labels.stop]) / features.norm(dim=1, keepdim=True).clamp(1e-12)
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        groups = [{"params": [self.fmm.general], "lr": self.lr}]
+        if self.fmm.current is not None:
+            groups.append({"params": list(self.fmm.current.parameters()), "lr": self.hierarchical_lr})
+        # Lightning cannot clip a fused optimizer's gradients under mixed precision.
+        optimizer = torch.optim.Adam(groups, fused=not self.trainer.gradient_clip_val)
+        return [optimizer], [torch.optim.lr_scheduler.MultiStepLR(optimizer, self.milestones, gamma=0.1)]
+
+
+def _check_distinct(classes: Sequence[str], text: Tensor) -> None:
+    """Refuse classes whose prompts CLIP reads alike, since one of them could never be predicted."""
+    first, second = ((text @ text.T).triu(1) > 1 - 1e-6).nonzero(as_tuple=True)
+    if len(first):
+        raise InputError(
+            f"CLIP reads the class names {classes[first[0]]!r} and {classes[second[0]]!r} as the same text. Rename one."
+        )

@@ -1,0 +1,112 @@
+"""Find an open_clip model's weights, with the activation and the preprocessing that they were trained with."""
+
+import hashlib
+import json
+import pickle
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import open_clip
+from open_clip.pretrained import download_pretrained, download_pretrained_from_hf
+from safetensors import SafetensorError
+from torch import nn
+
+from cl_lightning.errors import InputError, blame, suggest
+
+PREPROCESSING = ("mean", "std", "interpolation", "resize_mode")
+
+
+@dataclass(frozen=True)
+class ClipWeights:
+    """Nothing is downloaded, hashed or loaded until it is needed."""
+
+    model: str
+    pretrained: str
+    image_size: int | None = None
+
+    @property
+    def _is_repository(self) -> bool:
+        """Whether `model` names a folder that brings its own config and weights."""
+        return self.model.startswith(("hf-hub:", "local-dir:"))
+
+    @property
+    def _architecture(self) -> str:
+        return self.model if self._is_repository else self.model.replace("/", "-").removesuffix("-quickgelu")
+
+    @cached_property
+    def _recipe(self) -> dict[str, Any]:
+        """open_clip's record of how the weights were trained, and where they are."""
+        if self._is_repository:
+            return {}
+        if self._architecture not in (models := open_clip.list_models()):
+            raise InputError(f"open_clip has no model {self.model!r}.{suggest(self.model, models)}")
+        if published := open_clip.get_pretrained_cfg(self._architecture, self.pretrained):
+            return published
+        tags = open_clip.list_pretrained_tags_by_model(self._architecture)
+        if not Path(self.pretrained).is_file():
+            raise InputError(
+                f"{self.pretrained!r} is neither a file nor published weights of {self.model} ({', '.join(tags)})."
+            )
+        # A file says nothing of its training. The model's name gives the activation, and the first published
+        # weights with that activation give the preprocessing.
+        quick = self.model.endswith("-quickgelu")
+        recipes = (open_clip.get_pretrained_cfg(self._architecture, tag) for tag in tags)
+        alike = next((recipe for recipe in recipes if recipe.get("quick_gelu", False) == quick), {})
+        return alike | {"quick_gelu": quick, "file": self.pretrained}
+
+    @property
+    def names(self) -> dict[str, str]:
+        """open_clip's names for these weights, spelt one way."""
+        model = self._architecture + ("-quickgelu" if self._recipe.get("quick_gelu") else "")
+        pretrained = "" if self._is_repository else Path(self.pretrained).name
+        return {"model": model, "pretrained": pretrained} | (
+            {"image_size": str(self.image_size)} if self.image_size else {}
+        )
+
+    @cached_property
+    def _files(self) -> list[Path]:
+        """The weights first, then whatever else decides the features."""
+        scheme, _, place = self.model.partition(":")
+        with blame(f"cannot get the weights {self.pretrained!r} of {self.model}", OSError, RuntimeError):
+            if scheme == "local-dir":
+                return sorted(path for path in Path(place).iterdir() if path.is_file())
+            if scheme == "hf-hub":
+                return [Path(download_pretrained_from_hf(place, name)) for name in (None, "open_clip_config.json")]
+            return [Path(download_pretrained(self._recipe))]
+
+    @cached_property
+    def sha256(self) -> str:
+        """The hash of the weights file, or of a repository's files' hashes."""
+        digests = []
+        for path in self._files:
+            with path.open("rb") as file:
+                digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+        return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {
+            "force_quick_gelu": self._recipe.get("quick_gelu", False),
+            "force_preprocess_cfg": {key: self._recipe[key] for key in PREPROCESSING if key in self._recipe},
+            "force_image_size": self.image_size,
+        }
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """All that decides the features: weights, architecture, activation and preprocessing, but no path."""
+        architecture = None if self._is_repository else open_clip.get_model_config(self._architecture)
+        return json.dumps([self.sha256, architecture, self._options], sort_keys=True)
+
+    def load(self) -> nn.Module:
+        """Build the model in float32 on the CPU. open_clip reads tensors only, and runs no code from the file."""
+        file = None if self._is_repository else str(self._files[0])
+        faults = (OSError, EOFError, ImportError, RuntimeError, ValueError, SafetensorError, pickle.UnpicklingError)
+        with blame(f"cannot load {file or 'the weights'} as {self.model}", *faults):
+            model = open_clip.create_model(self._architecture, file, require_pretrained=True, **self._options)
+        return model.eval().requires_grad_(False)
+
+    def tokenizer(self) -> Any:
+        with blame(f"cannot get the tokenizer of {self.model}", OSError, ImportError):
+            return open_clip.get_tokenizer(self._architecture)

@@ -1,0 +1,30 @@
+"""The batches of one epoch."""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from cl_lightning.tasks import Batch
+from cl_lightning.tasks.samples import Inputs
+
+
+class Batches:
+    """Indexes whole batches out of `inputs`, in the order of `rows`, and keeps one rank's part of each.
+
+    All ranks get the same number of batches, and no row is repeated to even them out.
+    """
+
+    def __init__(self, inputs: Inputs, labels: Tensor, rows: Tensor, size: int, rank: int = 0, ranks: int = 1) -> None:
+        self.inputs, self.labels, self.rank, self.ranks = inputs, labels, rank, ranks
+        self.rows = rows.split(size)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Batch:
+        rows = self.rows[index]
+        mine = rows[self.rank :: self.ranks]
+        return Batch(self.inputs[mine], self.labels[mine], len(rows) / self.ranks)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return map(self.__getitem__, range(len(self)))

@@ -1,0 +1,72 @@
+"""Which classes a run learns, by what names, and in what order."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+
+from cl_lightning.data.source import Source, canonical
+from cl_lightning.errors import InputError, some
+from cl_lightning.tasks.seeding import stable_hash
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """A published set of classes. `order` indexes `names`, and `ids` are their ImageNet ids, if they have any."""
+
+    title: str
+    names: list[str]
+    order: list[int]
+    ids: Sequence[str] = ()
+
+    @classmethod
+    def load(cls, title: str | None) -> "Benchmark | None":
+        entry = json.loads(files(__package__).joinpath("benchmarks.json").read_text(encoding="utf-8")).get(title)
+        return cls(str(title), **entry) if entry else None
+
+    def pick(self, source: Source, root: object) -> Source:
+        """Keep this benchmark's classes, which the source may call by id or by name."""
+        label_of = {name: label for label, name in enumerate(source.classes)}
+        keys = self.ids if self.ids and label_of.keys().isdisjoint(self.names) else self.names
+        if missing := [key for key in keys if key not in label_of]:
+            raise InputError(
+                f"{root} lacks {len(missing)} of the {len(keys)} classes of {self.title}: {some(missing)}. "
+                "For other data, pass --data.benchmark null."
+            )
+        return source.select([label_of[key] for key in keys], self.names)
+
+
+def readable_names(classes: list[str]) -> list[str]:
+    """Replace ImageNet ids by the names that CLIP's authors gave them, or by WordNet's where those fail."""
+    if not any(re.fullmatch(r"n\d{8}", name) for name in classes):
+        return classes
+    from open_clip import IMAGENET_CLASSNAMES
+    from timm.data import ImageNetInfo
+
+    uses = Counter(IMAGENET_CLASSNAMES)
+    wordnet = ImageNetInfo("imagenet-22k").label_descriptions(as_dict=True)
+    clip = zip(ImageNetInfo().label_names(), IMAGENET_CLASSNAMES, strict=True)
+    name_of = dict(wordnet) | {key: name for key, name in clip if uses[name] == 1}  # type: ignore[arg-type]
+    return [name_of.get(name, name) for name in classes]
+
+
+def learning_order(classes: list[str], class_order: list[int] | list[str] | int | str) -> list[int]:
+    """Return the labels in the order to learn them: as listed, shuffled by a seed, or `natural`."""
+    labels = list(range(len(classes)))
+    if isinstance(class_order, str):
+        return labels
+    if isinstance(class_order, int):
+        return sorted(labels, key=lambda label: stable_hash(class_order, classes[label]))
+    given = [canonical(str(entry)) for entry in class_order]
+    by_name = not all(isinstance(entry, int) for entry in class_order) or set(given) == set(classes)
+    label_of = dict(zip(classes if by_name else map(str, labels), labels, strict=True))
+    faults = {
+        "unknown": [entry for entry in given if entry not in label_of],
+        "repeated": [entry for entry, uses in Counter(given).items() if uses > 1],
+        "missing": sorted(label_of.keys() - set(given), key=label_of.__getitem__),
+    }
+    if found := "; ".join(f"{fault}: {some(entries)}" for fault, entries in faults.items() if entries):
+        raise InputError(f"--data.class_order must list each of the {len(classes)} classes once ({found}).")
+    return [label_of[entry] for entry in given]

@@ -1,0 +1,140 @@
+"""The task-sequencing DataModule."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, cast
+
+import torch
+from jsonargparse.typing import NonNegativeInt, OpenUnitInterval, PositiveInt
+from lightning import LightningDataModule
+from torch import Tensor
+
+from cl_lightning.data.batches import Batches
+from cl_lightning.data.classes import Benchmark, learning_order
+from cl_lightning.data.roots import read_source
+from cl_lightning.data.source import Source
+from cl_lightning.data.splits import cap, hold_out, split_by_list, split_hash
+from cl_lightning.errors import InputError, some
+from cl_lightning.tasks import Scenario, TaskModule, loop
+from cl_lightning.tasks.samples import Inputs, Samples
+from cl_lightning.tasks.scenario import task_sizes
+
+SCORING_BATCH = 1024
+
+
+class TaskDataModule(LightningDataModule):
+    """Trains on the current task's images alone, and scores on all classes seen so far.
+
+    Args:
+        root: A folder of class folders, Parquet files or features. CIFAR-100 and the digits need none.
+        benchmark: Picks the classes, their names and their usual order. With null, all classes are learnt.
+        base_classes: Classes in the first task. With 0, it is as large as the others.
+        increment: Classes in each further task. The last task takes what is left.
+        class_order: A list of class names or indices, a seed to shuffle by, or `natural`. With null, the
+            benchmark's order if there is one, else `natural`.
+        batch_size: Images in a step, over all ranks together.
+        images_per_class: A cap on each split, for quick runs.
+        test_share: The share of each class that is held out for scoring where the data has no test split.
+        split_file: A list of training and test images, to use in place of any other split.
+        validation_share: Hold out this share of each class's training images, and score on them in place of the
+            test images. Choose settings this way.
+    """
+
+    def __init__(
+        self,
+        root: Path | None = None,
+        benchmark: Literal["cifar100", "imagenet100", "imagenet_r", "digits"] | None = None,
+        base_classes: NonNegativeInt = 0,
+        increment: PositiveInt = 10,
+        class_order: list[int] | list[str] | int | Literal["natural"] | None = None,
+        batch_size: PositiveInt = 100,
+        images_per_class: PositiveInt | None = None,
+        test_share: OpenUnitInterval = 0.2,
+        split_file: Path | None = None,
+        validation_share: OpenUnitInterval | None = None,
+    ) -> None:
+        super().__init__()
+        self.root, self.benchmark = root, benchmark
+        self.base_classes, self.increment, self.class_order = int(base_classes), int(increment), class_order
+        self.batch_size, self.images_per_class = int(batch_size), images_per_class
+        self.test_share, self.split_file, self.validation_share = test_share, split_file, validation_share
+
+    def read(self) -> Source:
+        """Return the data, split and capped, with its classes in natural order."""
+        source = read_source(self.root, self.benchmark)
+        if self.split_file:
+            train, test = split_by_list(source.train + source.test if source.test else source.train, self.split_file)
+        elif source.test is None:
+            train, test = hold_out(source.train, self.test_share)
+        else:
+            train, test = source.train, source.test
+        return replace(source, train=cap(train, self.images_per_class), test=cap(test, self.images_per_class))
+
+    def setup(self, stage: str) -> None:
+        source = self.read()
+        benchmark = Benchmark.load(self.benchmark)
+        usual_order = benchmark.order if benchmark else "natural"
+        order = learning_order(source.classes, usual_order if self.class_order is None else self.class_order)
+        source = source.select(order, [source.classes[label] for label in order])
+        self.origin = source.origin
+        self.scenario = Scenario(tuple(source.classes), task_sizes(len(order), self.base_classes, self.increment))
+        self.train, self.scored = source.train, cast(Samples, source.test)
+        if self.validation_share:
+            self.train, self.scored = hold_out(self.train, self.validation_share)
+        counts = self.train.labels.bincount(minlength=len(order)).tolist()
+        if stage == "fit" and (empty := [name for name, n in zip(source.classes, counts, strict=True) if not n]):
+            raise InputError(f"{self.root} has no training images of {some(empty)}.")
+        if not self.scored:
+            raise InputError(f"{self.root} leaves no image to score on: add test images, or a second one to a class.")
+
+    def load(self, prepare: Callable[[Samples], Inputs], stage: str) -> None:
+        """Have the backbone turn the images that this stage needs into its inputs."""
+        if stage == "fit":
+            self._train_inputs = prepare(self.train)
+        self._scored_inputs = prepare(self.scored)
+
+    @cached_property
+    def description(self) -> dict[str, Any]:
+        """What was learnt from and scored on, for a run's provenance."""
+        return {
+            "benchmark": self.benchmark,
+            "scored_on": "validation" if self.validation_share else "test",
+            "split_hash": split_hash(list(self.scenario.classes), self.train, self.scored),
+        }
+
+    @property
+    def _module(self) -> TaskModule:
+        return cast(Any, self.trainer).lightning_module
+
+    def class_counts(self) -> Tensor:
+        """Count the training images of each class of the current task."""
+        labels = self._module.new_labels
+        return self.train.labels.bincount()[labels.start : labels.stop]
+
+    def class_inputs(self) -> Iterator[Tensor]:
+        """Yield all training inputs of each class of the current task in turn, the same on every rank."""
+        for label in self._module.new_labels:
+            yield self._train_inputs[_rows(self.train, range(label, label + 1))]
+
+    def train_dataloader(self) -> Batches:
+        module = self._module  # which enters a new task only after this call
+        rows = _rows(self.train, self.scenario.labels(module.schedule.task_of(loop.epoch_index(module.trainer))))
+        rows = rows[torch.randperm(len(rows), generator=module.generator("shuffle"))]
+        return self._batches(self._train_inputs, self.train, rows, self.batch_size)
+
+    def val_dataloader(self) -> Batches:
+        rows = _rows(self.scored, range(self._module.new_labels.stop))
+        return self._batches(self._scored_inputs, self.scored, rows, SCORING_BATCH)
+
+    def test_dataloader(self) -> Batches:
+        return self.val_dataloader()
+
+    def _batches(self, inputs: Inputs, samples: Samples, rows: Tensor, size: int) -> Batches:
+        trainer = self._module.trainer
+        return Batches(inputs, samples.labels, rows, size, trainer.global_rank, trainer.world_size)
+
+
+def _rows(samples: Samples, labels: range) -> Tensor:
+    return ((samples.labels >= labels.start) & (samples.labels < labels.stop)).nonzero()[:, 0]

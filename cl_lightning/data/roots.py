@@ -1,0 +1,45 @@
+"""From `--data.root` and `--data.benchmark` to a source."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from filelock import FileLock
+from torchvision.datasets import CIFAR100
+
+from cl_lightning.data.builtin import read_cifar100, read_digits
+from cl_lightning.data.classes import Benchmark, readable_names
+from cl_lightning.data.features import feature_files, read_features
+from cl_lightning.data.folders import read_folders
+from cl_lightning.data.parquet import parquet_files, read_parquet
+from cl_lightning.data.source import Source
+from cl_lightning.errors import InputError
+from cl_lightning.files import cache_folder
+
+
+def _read_default(benchmark: str | None) -> Source:
+    if benchmark == "digits":
+        return read_digits()
+    if benchmark == "cifar100":
+        with FileLock(cache_folder() / "cifar100.lock"):
+            return read_cifar100(cache_folder(), download=True)
+    raise InputError(f"Pass --data.root, the folder that holds {benchmark or 'the images'}.")
+
+
+def _read_root(root: Path, benchmark: Benchmark | None) -> Source:
+    if not root.is_dir():
+        raise InputError(f"--data.root {root} is not a folder.")
+    if any(path.exists() for path in feature_files(root)):
+        return read_features(root)
+    for folder in (root / CIFAR100.base_folder, root):
+        if folder.name == CIFAR100.base_folder and folder.is_dir():
+            return read_cifar100(folder.parent, download=False)
+    if parquet_files(root):
+        return read_parquet(root)
+    return read_folders(root, {*benchmark.ids, *benchmark.names} if benchmark else None)
+
+
+def read_source(root: Path | None, title: str | None) -> Source:
+    """Read whatever `root` holds. A benchmark picks and names its classes, and may need no root."""
+    benchmark = Benchmark.load(title)
+    source = _read_default(title) if root is None else _read_root(root, benchmark)
+    return benchmark.pick(source, root) if benchmark else replace(source, classes=readable_names(source.classes))

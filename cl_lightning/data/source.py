@@ -1,0 +1,50 @@
+"""What every source returns."""
+
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from cl_lightning.tasks.samples import FeatureOrigin, ImageRef, Samples
+from cl_lightning.tasks.seeding import stable_hash
+
+TRAIN_NAMES = ("train", "training")
+TEST_NAMES = ("test", "testing", "val", "valid", "validation")  # the first that has labels is scored
+
+
+@dataclass(frozen=True)
+class Source:
+    """A data set as it is stored. Labels index `classes`. An unsplit one has everything in `train`."""
+
+    classes: list[str]
+    train: Samples
+    test: Samples | None
+    origin: FeatureOrigin | None = None
+
+    def select(self, labels: Sequence[int], names: Sequence[str]) -> "Source":
+        """Keep the classes with these labels, numbered in this order and called by `names`."""
+        new_label = torch.full((len(self.classes),), -1)
+        new_label[list(labels)] = torch.arange(len(labels))
+
+        def renumber(samples: Samples) -> Samples:
+            samples = replace(samples, labels=new_label[samples.labels])
+            return samples if len(labels) == len(self.classes) else samples[samples.labels >= 0]
+
+        test = None if self.test is None else renumber(self.test)
+        return Source(list(names), renumber(self.train), test, self.origin)
+
+
+def canonical(name: str) -> str:
+    """Spell accents one way: macOS and Linux store the same name differently."""
+    return unicodedata.normalize("NFC", name)
+
+
+def ids_of(names: Iterable[str]) -> Tensor:
+    return torch.tensor([stable_hash(canonical(name)) for name in names], dtype=torch.long)
+
+
+def numbered(split: str, labels: Tensor, items: Sequence[ImageRef] | Tensor) -> Samples:
+    """Make samples of rows that have no names but their positions."""
+    return Samples(labels.long(), ids_of(f"{split}/{row}" for row in range(len(labels))), items)

@@ -1,0 +1,81 @@
+"""From configs and flags to a Trainer, a module and a DataModule."""
+
+import argparse
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from lightning import Trainer
+from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from cl_lightning.data import TaskDataModule
+from cl_lightning.errors import InputError, blame
+from cl_lightning.runs.config import Settings
+from cl_lightning.tasks import Mechanism, TaskModule
+from cl_lightning.tasks.loop import TRAINER_SETTINGS
+
+# The run folder does the checkpoints. One device is the fastest for a module as small as the FMM.
+FIXED = TRAINER_SETTINGS | {"enable_checkpointing": False}
+DEFAULTS = FIXED | {"devices": 1, "enable_model_summary": False}
+
+
+class Experiment(LightningCLI):
+    """Parses merged `settings` and the `flags` that override them. `resolved` is the outcome, with all defaults."""
+
+    model: TaskModule
+    datamodule: TaskDataModule
+
+    def __init__(self, verb: str, settings: Settings, flags: Sequence[str] = ()) -> None:
+        if not isinstance(named := settings.get("mechanisms", {}), dict):
+            raise InputError("`mechanisms` must map a name to each mechanism, or to null to switch it off.")
+        flagged = (match[1] for flag in flags if (match := re.match(r"--mechanisms\.(\w+)", flag)))
+        self._names = list(dict.fromkeys([*named, *flagged]))
+        self._arguments = ["--config", json.dumps(settings, default=str, ensure_ascii=False), *flags]
+        super().__init__(
+            TaskModule,
+            TaskDataModule,
+            subclass_mode_model=True,
+            save_config_callback=None,
+            trainer_defaults=DEFAULTS,
+            seed_everything_default=0,
+            parser_kwargs={"prog": f"cl-lightning {verb}", "description": "Settings, which flags override.", "exit_on_error": False},
+            run=False,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument("--run_dir", type=Path | None, help="The run folder. By default runs/CONFIG_seedN.")
+        for name in self._names:  # an argument each, so that an overlay or a flag changes one and keeps the rest
+            parser.add_argument(f"--mechanisms.{name}", type=Mechanism | None, help="A mechanism, or null for none.")
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
+        with blame("bad setting", argparse.ArgumentError):
+            self.config = parser.parse_args(self._arguments)
+        for key, value in FIXED.items():
+            if self.config.trainer[key] != value:
+                raise InputError(
+                    f"--trainer.{key} cannot be set: each task must run to its end and be scored and saved. "
+                    "For a shorter run, lower --model.epochs or --data.images_per_class."
+                )
+        if self.config.seed_everything is False:
+            raise InputError("--seed_everything must be a number, or true to draw one.")
+        for key in ("root", "split_file"):  # so that the run can be tested from any folder
+            if self.config.data[key] is not None:
+                self.config.data[key] = self.config.data[key].expanduser().absolute()
+
+    def instantiate_classes(self) -> None:
+        self.resolved: Settings = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
+        self.resolved.pop("run_dir")
+        self.config_init = self.parser.instantiate_classes(self.config)
+        self.model, self.datamodule = self.config_init.model, self.config_init.data
+
+    def make_trainer(self, callbacks: Sequence[Any], **settings: Any) -> Trainer:
+        """Make the Trainer, with the mechanisms in the order of the config and then `callbacks`."""
+        mechanisms = filter(None, (self.config_init[f"mechanisms.{name}"] for name in self._names))
+        with blame("bad --trainer setting", ValueError, MisconfigurationException):
+            return self._instantiate_trainer({**self.config_init.trainer, **settings}, [*mechanisms, *callbacks])

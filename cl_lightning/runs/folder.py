@@ -1,0 +1,100 @@
+"""The run folder: `config.yaml`, `last.ckpt` and `results.json`, beside TensorBoard's events."""
+
+import json
+import time
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+from filelock import FileLock, Timeout
+from lightning import LightningModule, Trainer
+
+from cl_lightning.callbacks.task_metrics import TaskMetrics
+from cl_lightning.errors import InputError, blame, some
+from cl_lightning.files import replacing
+from cl_lightning.runs import results
+from cl_lightning.runs.checkpoint import read_checkpoint
+from cl_lightning.runs.config import Settings, flatten
+from cl_lightning.tasks import Mechanism, TaskModule
+
+CHECKPOINT = "last.ckpt"
+SAVE_EVERY_SECONDS = 60.0
+# The Trainer's settings that change what is learnt. The others may differ when a run resumes.
+LEARNING = ("precision", "accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm", "limit_train_batches")
+
+
+def differences(saved: Settings, given: Settings) -> list[str]:
+    old, new = (flatten(each | {"trainer": {key: each["trainer"][key] for key in LEARNING}}) for each in (saved, given))
+    return [key for key in old | new if old.get(key) != new.get(key)]
+
+
+class RunFolder(Mechanism[TaskModule]):
+    """Saves after each task, and after any epoch that ends a minute past the last save. Only rank 0 writes."""
+
+    def __init__(self, path: Path, settings: Settings, metrics: TaskMetrics, started: float) -> None:
+        self.path, self.settings, self.metrics = path, settings, metrics
+        self._started = self._saved_at = started
+        self._lock = FileLock(path / ".lock", timeout=0)
+
+    def resume_point(self) -> tuple[Path | None, int]:
+        """Return the checkpoint to go on from, if there is one, and its step. Refuse one with other settings."""
+        if not (self.path / CHECKPOINT).exists():
+            if (self.path / "results.json").exists():
+                raise InputError(f"{self.path} holds results but no {CHECKPOINT}. Pass another --run_dir.")
+            return None, 0
+        checkpoint = read_checkpoint(self.path / CHECKPOINT)
+        if keys := differences(checkpoint["settings"], self.settings):
+            raise InputError(
+                f"{self.path} holds a run with other settings of {some(keys, 10)}. Pass another --run_dir, "
+                "or delete that folder."
+            )
+        return self.path / CHECKPOINT, checkpoint["global_step"]
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._module = cast(TaskModule, pl_module)
+        if stage == "fit" and trainer.is_global_zero:
+            try:
+                with blame(f"cannot write to {self.path}", FileExistsError, NotADirectoryError, PermissionError):
+                    self._lock.acquire()
+            except Timeout:
+                raise InputError(f"Another run is using {self.path}. Pass another --run_dir.") from None
+
+    def release(self) -> None:
+        self._lock.release()
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._write("config.yaml", yaml.safe_dump(self.settings, sort_keys=False, allow_unicode=True))
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        is_due = trainer.strategy.broadcast(time.monotonic() - self._saved_at >= SAVE_EVERY_SECONDS)
+        if is_due or len(self.metrics.matrix) > self._module.task:
+            trainer.save_checkpoint(self.path / CHECKPOINT)
+            self._saved_at = time.monotonic()
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint["settings"] = self.settings
+        checkpoint["results"] = self.results = results.collect(
+            self._module, self.metrics, time.monotonic() - self._started
+        )
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self.results = checkpoint["results"]
+        saved, module = self.results["provenance"], self._module
+        self._started -= saved["seconds"]
+        if (self.results["classes"], self.results["task_sizes"]) != (
+            list(module.scenario.classes),
+            list(module.scenario.task_sizes),
+        ):
+            raise InputError(f"The data's classes, or their order, are not those that {self.path} learnt.")
+        if saved["weights"] != module.describe():
+            raise InputError(f"{self.path} was trained on other weights: {saved['weights']}.")
+        if trainer.state.fn == "fit" and saved["split_hash"] != module.data.description["split_hash"]:
+            raise InputError(f"The images have changed since {self.path} began. Pass another --run_dir.")
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._write("results.json", json.dumps(self.results, indent=1))
+
+    def _write(self, name: str, text: str) -> None:
+        if self._module.trainer.is_global_zero:
+            with blame(f"cannot write {self.path / name}", OSError), replacing(self.path / name) as partial:
+                partial.write_text(text, encoding="utf-8")

@@ -1,0 +1,56 @@
+"""The progress bar."""
+
+import sys
+from typing import cast
+
+from lightning import LightningModule, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from tqdm import tqdm
+
+from cl_lightning.callbacks.task_metrics import TaskMetrics
+from cl_lightning.runs.results import percent
+from cl_lightning.tasks import TaskModule
+from cl_lightning.tasks.loop import LeanCallback, epoch_index
+
+
+class TaskProgress(LeanCallback, ProgressBar):
+    """One bar over all epochs of the run, with the time left, and a line for each finished task."""
+
+    def __init__(self, metrics: TaskMetrics) -> None:
+        super().__init__()
+        self.metrics, self._is_enabled = metrics, True
+        self._bar = tqdm(disable=True)
+
+    def disable(self) -> None:
+        self._is_enabled = False
+
+    def enable(self) -> None:
+        self._is_enabled = True
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._module = cast(TaskModule, pl_module)
+        self._bar = tqdm(
+            total=self._module.schedule.total,
+            initial=epoch_index(trainer),
+            bar_format="{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}",
+            mininterval=0.5,
+            leave=False,
+            disable=not self._is_enabled,
+        )
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        module = self._module
+        epochs = module.schedule.epochs(module.task)
+        task = f"Task {module.task + 1}/{len(module.scenario)}"
+        self._bar.set_description_str(f"{task}, epoch {module.epoch}/{len(epochs)}", refresh=False)
+        self._bar.set_postfix_str(f"loss {module.losses['total'].item():.3f}", refresh=False)
+        self._bar.update()
+        if self._is_enabled and module.epoch == len(epochs):
+            accuracy = percent(self.metrics.summary()["last"])
+            tqdm.write(f"{task}: {accuracy} % on {module.new_labels.stop} classes", file=sys.stderr)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._bar.close()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._bar.close()

@@ -1,0 +1,60 @@
+"""The base class of continual-learning mechanisms."""
+
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+
+from lightning import LightningModule, Trainer
+from lightning.pytorch.utilities import move_data_to_device
+from torch import Tensor
+
+from cl_lightning.tasks.batch import Batch, Step
+from cl_lightning.tasks.loop import LeanCallback
+
+if TYPE_CHECKING:
+    from cl_lightning.tasks.module import TaskModule
+
+Module = TypeVar("Module", bound="TaskModule")
+
+
+class Mechanism(LeanCallback, Generic[Module]):
+    """A Lightning callback with hooks for tasks. The module calls them in the order of the config's `mechanisms`.
+
+    The attributes named in `saved` go into the checkpoint and come back on the module's device. They may hold
+    tensors, and lists and dicts of tensors and builtins.
+    """
+
+    saved: ClassVar[tuple[str, ...]] = ()
+    exemplars = 0  # old images that it keeps, which a run's results state
+
+    def on_build(self, module: Module) -> None:
+        """Check settings or add layers. The scenario is known, and no checkpoint or optimizer is there yet."""
+
+    def on_task_start(self, module: Module) -> None:
+        """Run before a task's optimizer is made. Change parameters in place."""
+
+    def on_epoch_begin(self, module: Module) -> None:
+        """Run before each epoch, in a task's first one after `on_task_start`."""
+
+    def extra_samples(self, module: Module, batch_index: int) -> Batch | None:
+        """Return more samples for this step's cross-entropy."""
+        return None
+
+    def adjust_logits(self, module: Module, logits: Tensor) -> Tensor:
+        """Change the logits that the cross-entropy sees. Scoring never calls this."""
+        return logits
+
+    def loss(self, module: Module, step: Step) -> dict[str, Tensor]:
+        """Return weighted loss terms, by the name that TensorBoard shows."""
+        return {}
+
+    def on_task_end(self, module: Module) -> None:
+        """Run after a task's last step, before it is scored."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.saved}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for name in self.saved:
+            setattr(self, name, state_dict[name])
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.load_state_dict(move_data_to_device(self.state_dict(), pl_module.device))

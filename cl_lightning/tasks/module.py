@@ -1,0 +1,164 @@
+"""The base LightningModule, which maps tasks onto one `trainer.fit`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol, TypeVar, cast
+
+import torch
+import torch.nn.functional as F
+from lightning import LightningModule
+from torch import Tensor
+
+from cl_lightning.errors import InputError
+from cl_lightning.tasks import loop
+from cl_lightning.tasks.batch import Batch, Step
+from cl_lightning.tasks.mechanism import Mechanism
+from cl_lightning.tasks.samples import FeatureOrigin, Inputs, Samples
+from cl_lightning.tasks.scenario import Scenario
+from cl_lightning.tasks.schedule import EpochSchedule
+from cl_lightning.tasks.seeding import stable_hash
+
+Kind = TypeVar("Kind", bound=Mechanism)
+
+
+class TaskData(Protocol):
+    """What modules and mechanisms may ask of the DataModule. Of the training images, they see the current task's."""
+
+    scenario: Scenario
+    origin: FeatureOrigin | None
+
+    @property
+    def description(self) -> dict[str, Any]: ...
+    def load(self, prepare: Callable[[Samples], Inputs], stage: str) -> None: ...
+    def class_counts(self) -> Tensor: ...
+    def class_inputs(self) -> Iterable[Tensor]: ...
+
+
+class TaskModule(LightningModule, ABC):
+    """Runs the tasks in order and asks its mechanisms for extra samples and loss terms. It knows none of them.
+
+    A backbone supplies `build`, `prepare`, `forward`, `describe` and `configure_optimizers`, which is called anew
+    for each task.
+
+    Args:
+        epochs: Epochs of the first task.
+        extra_epochs: How many more epochs each task gets than the one before.
+    """
+
+    scenario: Scenario
+    schedule: EpochSchedule
+    new_labels: range
+    mechanisms: list[Mechanism]
+
+    def __init__(self, epochs: int, extra_epochs: int = 0) -> None:
+        super().__init__()
+        self.epochs, self.extra_epochs = epochs, extra_epochs
+        self.seed = torch.initial_seed()
+        self.task = 0
+        self.losses: dict[str, Tensor] = {}  # the latest step's terms
+
+    @abstractmethod
+    def build(self) -> None:
+        """Make the layers, now that the scenario is known."""
+
+    @abstractmethod
+    def prepare(self, samples: Samples) -> Inputs:
+        """Turn a split's images into what `forward` takes."""
+
+    @abstractmethod
+    def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Return features, and logits over the classes seen so far."""
+
+    @abstractmethod
+    def describe(self) -> dict[str, str]:
+        """Name the pretrained weights, for a run's provenance."""
+
+    @property
+    def data(self) -> TaskData:
+        return cast(Any, self.trainer).datamodule
+
+    @property
+    def epoch(self) -> int:
+        """The epoch within the current task."""
+        return loop.epoch_index(self.trainer) - self.schedule.epochs(self.task).start
+
+    def mechanism(self, kind: type[Kind]) -> Kind | None:
+        """Return the run's mechanism of this kind, for one that builds on another."""
+        return next((mechanism for mechanism in self.mechanisms if isinstance(mechanism, kind)), None)
+
+    def generator(self, *purpose: object) -> torch.Generator:
+        """Return a CPU generator that is fixed by the seed, the epoch and `purpose`, and the same on all ranks."""
+        return torch.Generator().manual_seed(stable_hash(self.seed, loop.epoch_index(self.trainer), *purpose))
+
+    def shard(self, inputs: Tensor, labels: Tensor) -> Batch:
+        """Keep this rank's rows of a batch that all ranks drew alike."""
+        rank, ranks = self.global_rank, self.trainer.world_size
+        return Batch(inputs[rank::ranks], labels[rank::ranks], len(labels) / ranks)
+
+    def setup(self, stage: str) -> None:
+        self.scenario = self.data.scenario
+        self.schedule = EpochSchedule(self.epochs + task * self.extra_epochs for task in range(len(self.scenario)))
+        loop.stop_after(self.trainer, self.schedule.total)
+        self.mechanisms = [each for each in cast(Any, self.trainer).callbacks if isinstance(each, Mechanism)]
+        self._enter(0)
+        self.build()
+        for mechanism in self.mechanisms:
+            mechanism.on_build(self)
+        self.data.load(self.prepare, stage)
+
+    def _enter(self, task: int) -> None:
+        self.task, self.new_labels = task, self.scenario.labels(task)
+        loop.score_after(self.trainer, self.schedule.epochs(task).stop)
+
+    def on_train_epoch_start(self) -> None:
+        epoch = loop.epoch_index(self.trainer)
+        torch.manual_seed(stable_hash(self.seed, epoch, self.global_rank))  # checkpoints hold no random state
+        self._enter(self.schedule.task_of(epoch))
+        if self.epoch == 0:
+            for mechanism in self.mechanisms:
+                mechanism.on_task_start(self)
+            loop.renew_optimizers(self.trainer)
+        for mechanism in self.mechanisms:
+            mechanism.on_epoch_begin(self)
+
+    def training_step(self, batch: Batch, batch_index: int) -> Tensor:
+        whole = batch
+        for mechanism in self.mechanisms:
+            if (extra := mechanism.extra_samples(self, batch_index)) is not None:
+                whole = whole.join(extra)
+        features, logits = self(whole.inputs)
+        step = Step(batch, features[: len(batch.labels)], logits[: len(batch.labels)])
+        terms = {}
+        for mechanism in self.mechanisms:
+            logits = mechanism.adjust_logits(self, logits)
+            terms |= mechanism.loss(self, step)
+        cross_entropy = F.cross_entropy(logits, whole.labels, reduction="sum") / whole.share
+        total = sum(terms.values(), cross_entropy)
+        self.losses.update(terms, cross_entropy=cross_entropy, total=total)
+        return total
+
+    def on_train_batch_end(self, outputs: Any, batch: Batch, batch_index: int) -> None:
+        if batch_index + 1 < self.trainer.num_training_batches:
+            return
+        if not self.losses["total"].isfinite():
+            raise InputError(
+                f"The loss is {self.losses['total'].item()} in epoch {self.epoch + 1} of task {self.task + 1}. "
+                "Try a lower learning rate."
+            )
+        if self.epoch + 1 == len(self.schedule.epochs(self.task)):  # `on_train_epoch_end` would come after scoring
+            with torch.no_grad():
+                for mechanism in self.mechanisms:
+                    mechanism.on_task_end(self)
+
+    def validation_step(self, batch: Batch) -> Tensor:
+        """Return the logits, for callbacks to score."""
+        return self(batch.inputs)[1]
+
+    def test_step(self, batch: Batch) -> Tensor:
+        return self.validation_step(batch)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["task"] = self.task
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._enter(checkpoint["task"])

@@ -1,0 +1,37 @@
+"""Which classes each task teaches."""
+
+from dataclasses import dataclass
+
+from cl_lightning.errors import InputError
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """Class names in learning order, cut into tasks. Everywhere past the DataModule, a label indexes `classes`.
+
+    >>> Scenario(("cat", "dog", "eel"), (2, 1)).labels(task=1)
+    range(2, 3)
+    """
+
+    classes: tuple[str, ...]
+    task_sizes: tuple[int, ...]
+
+    def __len__(self) -> int:
+        return len(self.task_sizes)
+
+    def labels(self, task: int) -> range:
+        """Return the labels that are new in `task`, counted from 0. Its `stop` is the number of classes seen."""
+        start = sum(self.task_sizes[:task])
+        return range(start, start + self.task_sizes[task])
+
+
+def task_sizes(classes: int, base_classes: int, increment: int) -> tuple[int, ...]:
+    """Cut `classes` into a base task (none if 0) and tasks of `increment`. The last takes what is left.
+
+    >>> task_sizes(10, base_classes=5, increment=2)
+    (5, 2, 2, 1)
+    """
+    if base_classes > classes:
+        raise InputError(f"--data.base_classes is {base_classes}, but the data has only {classes} classes.")
+    rest = (min(increment, classes - start) for start in range(base_classes, classes, increment))
+    return (base_classes, *rest) if base_classes else tuple(rest)

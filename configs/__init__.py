@@ -1,0 +1,1 @@
+"""The bundled configs, installed as `cl_lightning.configs`."""

@@ -1,0 +1,2 @@
+# Overlay: for the ablation, no centre loss.
+mechanisms: {centre: null}

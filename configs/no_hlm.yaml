@@ -1,0 +1,2 @@
+# Overlay: for the ablation, no hierarchical map and no centre loss.
+mechanisms: {hlm: null, centre: null}

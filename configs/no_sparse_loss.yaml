@@ -1,0 +1,2 @@
+# Overlay: for the ablation, no sparse loss.
+mechanisms: {sparse: null}
