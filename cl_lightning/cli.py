@@ -17,7 +17,7 @@ def fit(configs: list[str], flags: list[str]) -> None:
     """Learn the tasks in order. The same command again resumes.
 
     Flags override any setting: --run_dir, --seed_everything, --data.root, --data.increment, --model.epochs,
-    --mechanisms.NAME.KEY, --trainer.devices. With a config, --help lists them all and --print_config shows their values.
+    --mechanisms.NAME.KEY, --trainer.devices. With a config, --help lists them and --print_config shows their values.
     """
     settings = config.load(configs)
     from cl_lightning.runs import verbs

@@ -2,5 +2,10 @@
 extends: base/hdsd.yaml
 data: {benchmark: digits, increment: 2, batch_size: 32}
 model:
-  prompt: "a photo of the digit {name}."
-  encoder: {image_size: 48}  # the pictures have 8 x 8 pixels, so 224 would be 20 times the work for nothing
+  encoder: {image_size: 64}  # the pictures have 8 x 8 pixels, and 224 would take twelve times as long
+  prompt: digit {name}
+  lr: 0.003  # a task has few steps, so they are larger and slow down later
+  epochs: 30
+  milestones: [20, 26]
+mechanisms:
+  replay: {samples: 1000}

@@ -4,6 +4,6 @@ mechanisms:
   replay: {samples: 2000}
   prior: null
   fusion: {quantile: 0.9}
-  hlm: {base: 10, rank_per_class: null}
+  hlm: {base: 10, classes_per_rank: null}
   sparse: {weight: 0.01, beta: 0.0005}
   centre: {weight: 0.1, xi: 0.2}

@@ -29,7 +29,7 @@ class GaussianReplay(Mechanism[ClipModule]):
 
     saved = ("means", "factors")
 
-    def __init__(self, samples: PositiveInt = 2000, run_length: PositiveInt = 1, shrink: bool = False) -> None:
+    def __init__(self, samples: PositiveInt = 4000, run_length: PositiveInt = 1, shrink: bool = False) -> None:
         self.samples, self.run_length, self.shrink = int(samples), int(run_length), shrink
         self.means: list[Tensor] = []
         self.factors: list[Tensor] = []
@@ -44,7 +44,9 @@ class GaussianReplay(Mechanism[ClipModule]):
         generator, steps = module.generator("replay"), int(module.trainer.num_training_batches)
         labels = replay_labels(len(self.means), self.samples, self.run_length, generator)
         features = self.draw(labels, generator)
-        self._batches = list(map(module.shard, features.tensor_split(steps), labels.to(module.device).tensor_split(steps)))
+        self._batches = list(
+            map(module.shard, features.tensor_split(steps), labels.to(module.device).tensor_split(steps))
+        )
 
     def extra_samples(self, module: ClipModule, batch_index: int) -> Batch | None:
         return self._batches[batch_index] if self._batches else None

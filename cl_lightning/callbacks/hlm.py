@@ -4,15 +4,15 @@ import math
 from collections.abc import Sequence
 
 import torch
-from jsonargparse.typing import PositiveFloat, restricted_number_type
+from jsonargparse.typing import PositiveInt
 from torch import Tensor
 
 from cl_lightning.clip import ClipModule
 from cl_lightning.clip.fmm import LowRank
+from cl_lightning.errors import InputError
 from cl_lightning.tasks import Mechanism
 
 Component = tuple[Tensor, Tensor]  # up (width × rank) and down (rank × width), whose product is W_σᵢ
-AtLeastOne = restricted_number_type("AtLeastOne", float, (">=", 1))
 
 
 def decompose(weight: Tensor, ranks: Sequence[int]) -> list[Component]:
@@ -45,19 +45,21 @@ class Hlm(Mechanism[ClipModule]):
 
     Args:
         base: Task i is scaled by base⁻ⁱ.
-        rank_per_class: A task's rank is this times its number of classes, rounded up. With null it is 1, as in the
+        classes_per_rank: A task's rank is its number of classes over this, rounded up. With null it is 1, as in the
             paper, which leaves a large base task no more room than the others.
     """
 
     saved = ("components",)
 
-    def __init__(self, base: AtLeastOne = 2.0, rank_per_class: PositiveFloat | None = 1.0) -> None:
-        self.base, self.rank_per_class = float(base), rank_per_class
+    def __init__(self, base: float = 1.2, classes_per_rank: PositiveInt | None = 10) -> None:
+        if not base >= 1:
+            raise InputError(f"The HLM's base must be at least 1, or later tasks would outweigh all: {base}.")
+        self.base, self.classes_per_rank = float(base), classes_per_rank
         self.components: list[Component] = []
 
     def on_build(self, module: ClipModule) -> None:
-        width, per_class = module.fmm.width, self.rank_per_class
-        ranks = [min(math.ceil(per_class * size), width) if per_class else 1 for size in module.scenario.task_sizes]
+        width, per_rank = module.fmm.width, self.classes_per_rank
+        ranks = [min(math.ceil(size / per_rank), width) if per_rank else 1 for size in module.scenario.task_sizes]
         inner = min(sum(ranks), width)  # two linear layers with this bottleneck, as PyTorch starts them
         up, down = torch.rand(2, width, inner, generator=module.generator("hlm")) * 2 - 1
         self.components = decompose(up @ down.T / math.sqrt(inner * width), ranks)

@@ -106,8 +106,7 @@ class ClipModule(TaskModule):
 
 def _check_distinct(classes: Sequence[str], text: Tensor) -> None:
     """Refuse classes whose prompts CLIP reads alike, since one of them could never be predicted."""
-    first, second = ((text @ text.T).triu(1) > 1 - 1e-6).nonzero(as_tuple=True)
-    if len(first):
+    for first, second in ((text @ text.T).triu(1) > 1 - 1e-6).nonzero().tolist():
         raise InputError(
-            f"CLIP reads the class names {classes[first[0]]!r} and {classes[second[0]]!r} as the same text. Rename one."
+            f"CLIP reads the class names {classes[first]!r} and {classes[second]!r} as the same text. Rename one."
         )

@@ -89,7 +89,7 @@ class Tower:
             if name != FEATURES and not (match and int(match[1]) <= self.depth):
                 blocks = f", or class_n, mean_n or patches_n for n up to {self.depth}" if self.depth else ""
                 raise InputError(f"This encoder has no output {name!r}: ask for {FEATURES}{blocks}.")
-        found = self.run((pixels.to(self.device) - self.mean) / self.std, outputs)
+        found = self.run((pixels.to(self.device, non_blocking=True) - self.mean) / self.std, outputs)
         return {name: found[name].float() for name in outputs}
 
     def run(self, images: Tensor, outputs: Sequence[str]) -> dict[str, Tensor]:

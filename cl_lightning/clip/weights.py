@@ -3,10 +3,12 @@
 import hashlib
 import json
 import pickle
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partialmethod
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import open_clip
 from open_clip.pretrained import download_pretrained, download_pretrained_from_hf
@@ -16,6 +18,14 @@ from torch import nn
 from cl_lightning.errors import InputError, blame, suggest
 
 PREPROCESSING = ("mean", "std", "interpolation", "resize_mode")
+
+
+def _without_copying() -> AbstractContextManager:
+    """Have open_clip, which has no option for it, adopt the file's mapped tensors rather than copy them.
+
+    That halves the peak memory of loading, and a tower that is never run is never read.
+    """
+    return patch.object(open_clip.CLIP, "load_state_dict", partialmethod(nn.Module.load_state_dict, assign=True))
 
 
 @dataclass(frozen=True)
@@ -53,7 +63,7 @@ class ClipWeights:
         # weights with that activation give the preprocessing.
         quick = self.model.endswith("-quickgelu")
         recipes = (open_clip.get_pretrained_cfg(self._architecture, tag) for tag in tags)
-        alike = next((recipe for recipe in recipes if recipe.get("quick_gelu", False) == quick), {})
+        alike: dict[str, Any] = next((recipe for recipe in recipes if recipe.get("quick_gelu", False) == quick), {})
         return alike | {"quick_gelu": quick, "file": self.pretrained}
 
     @property
@@ -103,9 +113,9 @@ class ClipWeights:
         """Build the model in float32 on the CPU. open_clip reads tensors only, and runs no code from the file."""
         file = None if self._is_repository else str(self._files[0])
         faults = (OSError, EOFError, ImportError, RuntimeError, ValueError, SafetensorError, pickle.UnpicklingError)
-        with blame(f"cannot load {file or 'the weights'} as {self.model}", *faults):
+        with blame(f"cannot load {file or 'the weights'} as {self.model}", *faults), _without_copying():
             model = open_clip.create_model(self._architecture, file, require_pretrained=True, **self._options)
-        return model.eval().requires_grad_(False)
+        return model.float().eval().requires_grad_(False)
 
     def tokenizer(self) -> Any:
         with blame(f"cannot get the tokenizer of {self.model}", OSError, ImportError):

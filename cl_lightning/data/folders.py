@@ -6,9 +6,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import torch
-from PIL import Image
 
-from cl_lightning.data.images import FileImage
+from cl_lightning.data.images import SUFFIXES, FileImage
 from cl_lightning.data.source import TEST_NAMES, TRAIN_NAMES, Source, canonical, ids_of
 from cl_lightning.errors import InputError, some
 from cl_lightning.tasks.samples import Samples
@@ -16,8 +15,6 @@ from cl_lightning.tasks.samples import Samples
 log = logging.getLogger(__name__)
 
 LITTER = {"__MACOSX", "Thumbs.db", "desktop.ini", "@eaDir"}
-# Pillow's names. Its other formats are not photographs, and EPS would run Ghostscript.
-FORMATS = {"AVIF", "BMP", "GIF", "HEIF", "JPEG", "JPEG2000", "MPO", "PNG", "PPM", "TGA", "TIFF", "WEBP"}
 
 
 def _entries(folder: Path | str) -> list[os.DirEntry[str]]:
@@ -41,13 +38,12 @@ def _files(folder: Path, name: str, above: tuple[Path, ...] = ()) -> Iterator[tu
 
 
 def _read_split(split: Path, classes: list[str]) -> Samples:
-    suffixes = tuple(suffix for suffix, kind in Image.registered_extensions().items() if kind in FORMATS)
     folders = _subfolders(split)
-    left_out = [entry.path for entry in _entries(split) if entry.name.lower().endswith(suffixes) and entry.is_file()]
+    left_out = [entry.path for entry in _entries(split) if entry.name.lower().endswith(SUFFIXES) and entry.is_file()]
     names, images, labels = [], [], []
     for label, key in enumerate(classes):
         for name, path in _files(folders[key], key) if key in folders else ():
-            if name.lower().endswith(suffixes):
+            if name.lower().endswith(SUFFIXES):
                 names.append(name)
                 images.append(FileImage(path))
                 labels.append(label)

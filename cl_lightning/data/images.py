@@ -7,10 +7,14 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
+# By Pillow's names. Its other formats hold no photographs, and EPS would run Ghostscript.
+FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
+SUFFIXES = tuple(suffix for suffix, kind in Image.registered_extensions().items() if kind in FORMATS)
+
 
 def decode(content: bytes) -> Image.Image:
     """Decode an image file to RGB as a viewer shows it: upright, and over white where it is transparent."""
-    image: Image.Image = Image.open(BytesIO(content))
+    image: Image.Image = Image.open(BytesIO(content), formats=FORMATS)
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I"):  # 16 bits, which `convert` would clip
         image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))

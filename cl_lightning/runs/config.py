@@ -1,16 +1,16 @@
 """Finds configs by name, and merges them with their bases and overlays. It imports nothing slow."""
 
 from collections.abc import Iterator, Sequence
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from cl_lightning import configs
 from cl_lightning.errors import InputError, blame, suggest
 from cl_lightning.files import read_text
 
-BUNDLED = Path(configs.__file__).parent
+BUNDLED = Path(str(files("cl_lightning.configs")))
 Settings = dict[str, Any]
 
 
@@ -61,6 +61,11 @@ def load(names: Sequence[str]) -> Settings:
             merged = merge(merged, layer)
             with blame(f"{name}: `data` and `for_benchmark` must be mappings", AttributeError, TypeError):
                 merged = merge(merged, special.get(merged.get("data", {}).get("benchmark"), {}))
+    if not isinstance(merged.get("model"), dict) or "class_path" not in merged["model"]:
+        raise InputError(
+            f"{names[0]} is an overlay: it names no model. Put it after an experiment such as --config digits.yaml, "
+            "or give it a line `extends: digits.yaml`."
+        )
     return merged
 
 

@@ -2,7 +2,9 @@
 
 import argparse
 import json
+import logging
 import re
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ import yaml
 from lightning import Trainer
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
 from cl_lightning.data import TaskDataModule
 from cl_lightning.errors import InputError, blame
@@ -23,6 +26,14 @@ FIXED = TRAINER_SETTINGS | {"enable_checkpointing": False}
 DEFAULTS = FIXED | {"devices": 1, "enable_model_summary": False}
 
 
+def _quieten_lightning() -> None:
+    """Its notes and tips are about one task, DataLoaders and loggers that a run here does not have."""
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", category=PossibleUserWarning)
+    warnings.filterwarnings("ignore", ".*LeafSpec", module="lightning")  # PyTorch's notice to Lightning
+
+
 class Experiment(LightningCLI):
     """Parses merged `settings` and the `flags` that override them. `resolved` is the outcome, with all defaults."""
 
@@ -30,6 +41,7 @@ class Experiment(LightningCLI):
     datamodule: TaskDataModule
 
     def __init__(self, verb: str, settings: Settings, flags: Sequence[str] = ()) -> None:
+        _quieten_lightning()
         if not isinstance(named := settings.get("mechanisms", {}), dict):
             raise InputError("`mechanisms` must map a name to each mechanism, or to null to switch it off.")
         flagged = (match[1] for flag in flags if (match := re.match(r"--mechanisms\.(\w+)", flag)))
@@ -42,7 +54,11 @@ class Experiment(LightningCLI):
             save_config_callback=None,
             trainer_defaults=DEFAULTS,
             seed_everything_default=0,
-            parser_kwargs={"prog": f"cl-lightning {verb}", "description": "Settings, which flags override.", "exit_on_error": False},
+            parser_kwargs={
+                "prog": f"cl-lightning {verb}",
+                "description": "Settings, which flags override.",
+                "exit_on_error": False,
+            },
             run=False,
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
@@ -69,9 +85,12 @@ class Experiment(LightningCLI):
                 self.config.data[key] = self.config.data[key].expanduser().absolute()
 
     def instantiate_classes(self) -> None:
-        self.resolved: Settings = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
+        self.resolved: Settings = yaml.safe_load(self.parser.dump(self.config, skip_unset=False))
         self.resolved.pop("run_dir")
-        self.config_init = self.parser.instantiate_classes(self.config)
+        try:
+            self.config_init = self.parser.instantiate(self.config)
+        except ValueError as error:  # jsonargparse wraps what a constructor raises
+            raise InputError(str(error.__cause__ or error)) from error
         self.model, self.datamodule = self.config_init.model, self.config_init.data
 
     def make_trainer(self, callbacks: Sequence[Any], **settings: Any) -> Trainer:

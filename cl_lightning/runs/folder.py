@@ -3,7 +3,7 @@
 import json
 import time
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import yaml
 from filelock import FileLock, Timeout
@@ -15,12 +15,18 @@ from cl_lightning.files import replacing
 from cl_lightning.runs import results
 from cl_lightning.runs.checkpoint import read_checkpoint
 from cl_lightning.runs.config import Settings, flatten
-from cl_lightning.tasks import Mechanism, TaskModule
+from cl_lightning.tasks import Mechanism, Scenario, TaskModule
 
 CHECKPOINT = "last.ckpt"
 SAVE_EVERY_SECONDS = 60.0
 # The Trainer's settings that change what is learnt. The others may differ when a run resumes.
-LEARNING = ("precision", "accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm", "limit_train_batches")
+LEARNING = (
+    "precision",
+    "accumulate_grad_batches",
+    "gradient_clip_val",
+    "gradient_clip_algorithm",
+    "limit_train_batches",
+)
 
 
 def differences(saved: Settings, given: Settings) -> list[str]:
@@ -28,11 +34,29 @@ def differences(saved: Settings, given: Settings) -> list[str]:
     return [key for key in old | new if old.get(key) != new.get(key)]
 
 
+class SameModel(Mechanism[TaskModule]):
+    """Refuses data or weights that do not suit a stored run, before any image is encoded."""
+
+    def __init__(self, path: Path, reported: results.Results) -> None:
+        self.path, self.reported = path, reported
+
+    def on_build(self, module: TaskModule) -> None:
+        learnt = Scenario(tuple(self.reported["classes"]), tuple(self.reported["task_sizes"]))
+        if odd := sorted(set(learnt.classes) ^ set(module.scenario.classes)):
+            raise InputError(f"The data and {self.path} differ in the classes {some(odd)}.")
+        if learnt != module.scenario:
+            raise InputError(f"{self.path} learnt these classes in another order, or in other tasks.")
+        weights, now = self.reported["provenance"]["weights"], module.describe()
+        if keys := [key for key in weights.keys() | now.keys() if weights.get(key) != now.get(key)]:
+            raise InputError(f"{self.path} was trained on weights with another {some(sorted(keys))}.")
+
+
 class RunFolder(Mechanism[TaskModule]):
     """Saves after each task, and after any epoch that ends a minute past the last save. Only rank 0 writes."""
 
     def __init__(self, path: Path, settings: Settings, metrics: TaskMetrics, started: float) -> None:
         self.path, self.settings, self.metrics = path, settings, metrics
+        self.results: results.Results = {}  # as of the last checkpoint
         self._started = self._saved_at = started
         self._lock = FileLock(path / ".lock", timeout=0)
 
@@ -48,16 +72,22 @@ class RunFolder(Mechanism[TaskModule]):
                 f"{self.path} holds a run with other settings of {some(keys, 10)}. Pass another --run_dir, "
                 "or delete that folder."
             )
+        self.results = checkpoint["results"]
+        self._started -= self.results["provenance"]["seconds"]
         return self.path / CHECKPOINT, checkpoint["global_step"]
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._module = cast(TaskModule, pl_module)
-        if stage == "fit" and trainer.is_global_zero:
-            try:
-                with blame(f"cannot write to {self.path}", FileExistsError, NotADirectoryError, PermissionError):
+    def on_build(self, module: TaskModule) -> None:
+        self._module = module
+        if self.results:
+            SameModel(self.path, self.results).on_build(module)
+            if self.results["provenance"]["split_hash"] != module.data.description["split_hash"]:
+                raise InputError(f"The images have changed since {self.path} began. Pass another --run_dir.")
+        if module.trainer.is_global_zero:
+            with blame(f"cannot write to {self.path}", OSError):
+                try:
                     self._lock.acquire()
-            except Timeout:
-                raise InputError(f"Another run is using {self.path}. Pass another --run_dir.") from None
+                except Timeout:
+                    raise InputError(f"Another run is using {self.path}. Pass another --run_dir.") from None
 
     def release(self) -> None:
         self._lock.release()
@@ -76,20 +106,6 @@ class RunFolder(Mechanism[TaskModule]):
         checkpoint["results"] = self.results = results.collect(
             self._module, self.metrics, time.monotonic() - self._started
         )
-
-    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        self.results = checkpoint["results"]
-        saved, module = self.results["provenance"], self._module
-        self._started -= saved["seconds"]
-        if (self.results["classes"], self.results["task_sizes"]) != (
-            list(module.scenario.classes),
-            list(module.scenario.task_sizes),
-        ):
-            raise InputError(f"The data's classes, or their order, are not those that {self.path} learnt.")
-        if saved["weights"] != module.describe():
-            raise InputError(f"{self.path} was trained on other weights: {saved['weights']}.")
-        if trainer.state.fn == "fit" and saved["split_hash"] != module.data.description["split_hash"]:
-            raise InputError(f"The images have changed since {self.path} began. Pass another --run_dir.")
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._write("results.json", json.dumps(self.results, indent=1))

@@ -66,4 +66,5 @@ def comparison(metrics: TaskMetrics, reported: Results) -> str:
     rows = [[task, *values] for task, values in enumerate(zip(*columns, strict=True), start=1)]
     grid = tabulate(rows, ["Task", "Classes", "Images", "Now", "Reported"], floatfmt=".2f", missingval="-")
     now = metrics.summary()
-    return f"{grid}\n\nLast {percent(now['last'])}   AA {percent(now['aa'])}   (reported: Last {percent(reported['last'])})"
+    last, aa = percent(now["last"]), percent(now["aa"])
+    return f"{grid}\n\nLast {last}   AA {aa}   (reported: Last {percent(reported['last'])})"

@@ -1,12 +1,23 @@
 """The scalars that TensorBoard shows."""
 
+from pathlib import Path
 from typing import Any
 
 from lightning import LightningModule, Trainer
+from lightning.pytorch.loggers import Logger, TensorBoardLogger
 
 from cl_lightning.callbacks.task_metrics import TaskMetrics
-from cl_lightning.tasks import TaskModule
 from cl_lightning.tasks.loop import LeanCallback
+
+
+class EventLogger(TensorBoardLogger):
+    """Writes into the run folder itself, and drops what an interrupted run logged after its checkpoint's `step`."""
+
+    def __init__(self, folder: Path, step: int) -> None:
+        super().__init__(folder, name="", version="", default_hp_metric=False, purge_step=step + 1)
+
+    def save(self) -> None:
+        """Write no hparams.yaml: config.yaml has the settings."""
 
 
 class Scalars(LeanCallback):
@@ -15,10 +26,14 @@ class Scalars(LeanCallback):
     It writes to the loggers directly, since `self.log` would add a sixth to the time of an FMM step.
     """
 
-    def __init__(self, metrics: TaskMetrics) -> None:
-        self.metrics = metrics
+    def __init__(self, metrics: TaskMetrics, own_logger: Logger | None) -> None:
+        self.metrics, self.own_logger = metrics, own_logger
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: TaskModule, outputs: Any, batch: Any, index: int) -> None:
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.own_logger:
+            trainer.logger = self.own_logger
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, index: int) -> None:
         every = trainer.log_every_n_steps  # type: ignore[attr-defined]
         if (index == 0 and pl_module.epoch == 0) or (every and trainer.global_step % every == 0):
             losses = {f"loss/{name}": value.item() for name, value in pl_module.losses.items()}

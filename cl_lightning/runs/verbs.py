@@ -1,15 +1,10 @@
 """What `fit`, `test` and `encode` do."""
 
-import logging
 import time
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
-
-from lightning.pytorch.loggers import TensorBoardLogger
-from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
 from cl_lightning.callbacks.task_metrics import TaskMetrics
 from cl_lightning.clip import ClipModule
@@ -19,16 +14,9 @@ from cl_lightning.errors import InputError, blame
 from cl_lightning.runs import config, results
 from cl_lightning.runs.checkpoint import CheckpointIO, read_checkpoint
 from cl_lightning.runs.experiment import Experiment
-from cl_lightning.runs.folder import CHECKPOINT, RunFolder
+from cl_lightning.runs.folder import CHECKPOINT, RunFolder, SameModel
 from cl_lightning.runs.progress import TaskProgress
-from cl_lightning.runs.scalars import Scalars
-
-
-def _experiment(verb: str, settings: config.Settings, flags: Sequence[str]) -> Experiment:
-    for name in ("lightning.pytorch", "lightning.fabric"):  # their notes and tips are about loops that we do not run
-        logging.getLogger(name).setLevel(logging.WARNING)
-    warnings.filterwarnings("ignore", category=PossibleUserWarning)
-    return Experiment(verb, settings, flags)
+from cl_lightning.runs.scalars import EventLogger, Scalars
 
 
 def _plugins(experiment: Experiment) -> list[Any]:
@@ -36,19 +24,22 @@ def _plugins(experiment: Experiment) -> list[Any]:
     return [CheckpointIO(), *(given if isinstance(given, list) else [given])]
 
 
-def fit(settings: config.Settings, name: str, flags: Sequence[str] = ()) -> results.Results:
+def fit(settings: config.Settings, name: str, flags: Sequence[str]) -> results.Results:
     started = time.monotonic()
-    experiment = _experiment("fit", settings, flags)
+    experiment = Experiment("fit", settings, flags)
     path = Path(experiment.config.run_dir or f"runs/{name}_seed{experiment.config.seed_everything}").expanduser()
     metrics = TaskMetrics()
     folder = RunFolder(path, experiment.resolved, metrics, started)
     checkpoint, step = folder.resume_point()
     chosen = experiment.config.trainer
-    extras: dict[str, Any] = {"plugins": _plugins(experiment)}
-    if chosen.logger in (None, True):  # one unbroken curve, without the steps that an interrupted run lost
-        extras["logger"] = TensorBoardLogger(path, "", "", default_hp_metric=False, purge_step=step + 1)
+    # A logger writes as soon as the Trainer has it, so the run's own waits until the input and the folder are checked.
+    own_logger = EventLogger(path, step) if chosen.logger in (None, True) else None
     progress = [] if chosen.enable_progress_bar is False else [TaskProgress(metrics)]
-    trainer = experiment.make_trainer([metrics, Scalars(metrics), folder, *progress], **extras)
+    trainer = experiment.make_trainer(
+        [metrics, Scalars(metrics, own_logger), folder, *progress],
+        plugins=_plugins(experiment),
+        logger=False if own_logger else experiment.config_init.trainer.logger,
+    )
     try:
         trainer.fit(experiment.model, datamodule=experiment.datamodule, ckpt_path=checkpoint)
     finally:
@@ -58,7 +49,7 @@ def fit(settings: config.Settings, name: str, flags: Sequence[str] = ()) -> resu
     return folder.results
 
 
-def test(run: Path, flags: Sequence[str] = ()) -> TaskMetrics:
+def test(run: Path, flags: Sequence[str]) -> TaskMetrics:
     path = run if run.is_file() else run / CHECKPOINT
     if not path.is_file():
         raise InputError(f"{run} is not a run folder: it has no {CHECKPOINT}.")
@@ -67,9 +58,9 @@ def test(run: Path, flags: Sequence[str] = ()) -> TaskMetrics:
     if len(reported["accuracy_matrix"]) < len(reported["task_sizes"]):
         raise InputError(f"{run} has not finished. Run its `fit` command again to go on.")
     # The run's hardware, loggers and callbacks have no say here.
-    experiment = _experiment("test", settings | {"trainer": {"precision": settings["trainer"]["precision"]}}, flags)
+    experiment = Experiment("test", settings | {"trainer": {"precision": settings["trainer"]["precision"]}}, flags)
     metrics = TaskMetrics()
-    callbacks = [metrics, RunFolder(path.parent, settings, metrics, time.monotonic())]
+    callbacks = [metrics, SameModel(run, reported)]
     trainer = experiment.make_trainer(callbacks, plugins=_plugins(experiment), logger=False, enable_progress_bar=False)
     trainer.test(experiment.model, datamodule=experiment.datamodule, ckpt_path=path, verbose=False)
     if trainer.is_global_zero:
@@ -77,8 +68,8 @@ def test(run: Path, flags: Sequence[str] = ()) -> TaskMetrics:
     return metrics
 
 
-def encode(settings: config.Settings, out: Path, flags: Sequence[str] = ()) -> None:
-    experiment = _experiment("encode", settings, flags)
+def encode(settings: config.Settings, out: Path, flags: Sequence[str]) -> None:
+    experiment = Experiment("encode", settings, flags)
     module = experiment.model
     if not isinstance(module, ClipModule):
         raise InputError(f"Only a frozen encoder's features can be stored, and {type(module).__name__} has none.")

@@ -23,7 +23,7 @@ TRAINER_SETTINGS: dict[str, Any] = {
 
 def epoch_index(trainer: Trainer) -> int:
     """Return the epoch that runs or is about to. Just after a resume, `trainer.current_epoch` is one too low."""
-    return trainer.fit_loop.epoch_progress.current.processed
+    return trainer.fit_loop.epoch_progress.current.processed  # type: ignore[attr-defined]
 
 
 def stop_after(trainer: Trainer, epochs: int) -> None:

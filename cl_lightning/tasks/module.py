@@ -121,6 +121,9 @@ class TaskModule(LightningModule, ABC):
         for mechanism in self.mechanisms:
             mechanism.on_epoch_begin(self)
 
+    def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
+        return Batch(batch.inputs.to(device), batch.labels.to(device), batch.share)  # quicker than the generic walk
+
     def training_step(self, batch: Batch, batch_index: int) -> Tensor:
         whole = batch
         for mechanism in self.mechanisms:
@@ -128,7 +131,7 @@ class TaskModule(LightningModule, ABC):
                 whole = whole.join(extra)
         features, logits = self(whole.inputs)
         step = Step(batch, features[: len(batch.labels)], logits[: len(batch.labels)])
-        terms = {}
+        terms: dict[str, Tensor] = {}
         for mechanism in self.mechanisms:
             logits = mechanism.adjust_logits(self, logits)
             terms |= mechanism.loss(self, step)

@@ -57,5 +57,5 @@ class Samples:
         if isinstance(self.items, Tensor) and isinstance(other.items, Tensor):
             items = torch.cat([self.items, other.items])
         else:
-            items = [*self.items, *other.items]  # type: ignore[list-item]
+            items = [*self.items, *other.items]
         return Samples(torch.cat([self.labels, other.labels]), torch.cat([self.ids, other.ids]), items)

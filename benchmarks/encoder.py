@@ -1,0 +1,101 @@
+"""The tuned encoder against open_clip, from image files to features.
+
+python benchmarks/encoder.py FOLDER_OF_IMAGES [--images 96] [--device cuda]
+"""
+
+import copy
+from functools import partial
+from pathlib import Path
+
+import open_clip
+import torch
+import torch.nn.functional as F
+from common import hardware, race, seconds
+from jsonargparse import auto_cli
+from open_clip.transform import PreprocessCfg, image_transform_v2
+from PIL import Image
+from tabulate import tabulate
+from torch.utils.data import DataLoader, Dataset
+
+from cl_lightning.clip import ClipEncoder
+from cl_lightning.clip.pipeline import encode_batches
+from cl_lightning.data.images import FileImage
+
+
+class Files(Dataset):
+    def __init__(self, paths, visual):
+        self.paths, self.transform = paths, image_transform_v2(PreprocessCfg(**visual.preprocess_cfg), is_train=False)
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        return self.transform(Image.open(self.paths[index]))
+
+
+def loader(dataset: Dataset, batch: int, device: torch.device) -> DataLoader:
+    """Load as open_clip's users do: in worker processes beside a GPU, in line on the CPU."""
+    workers = torch.get_num_threads() if device.type == "cuda" else 0
+    return DataLoader(dataset, batch, num_workers=workers, pin_memory=bool(workers), persistent_workers=bool(workers))
+
+
+@torch.inference_mode()
+def stock(visual, batches, device, autocast=False):
+    dtype = visual.conv1.weight.dtype
+    with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
+        return torch.cat([visual(batch.to(device, dtype, non_blocking=True)) for batch in batches]).float().cpu()
+
+
+def main(folder: Path, images: int = 96, device: str = "cpu", pretrained: str = "openai", rounds: int = 3):
+    """Print images a second, and the lowest cosine to open_clip in float32."""
+    device = torch.device(device)
+    found = sorted(path for path in folder.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg", ".png"))
+    paths = found[:: max(len(found) // images, 1)][:images]
+    encoder = ClipEncoder(pretrained=pretrained)
+    visual, tower = encoder.weights.load().visual.to(device), encoder.tower(device)
+    all_bf16 = copy.deepcopy(visual).bfloat16()
+    files, refs = Files(paths, visual), [FileImage(str(path)) for path in paths]
+
+    def tuned(refs):
+        return torch.cat([batch.outputs["features"].cpu() for batch in encode_batches(tower, refs, ["features"])])
+
+    # open_clip gets the batch size that suits it best. bfloat16 without hardware for it is too slow to try.
+    sizes = (128, 256, 512) if device.type == "cuda" else (8, 16, 32)
+    probe = partial(stock, visual, device=device, autocast=tower.dtype != torch.float32)
+    noise = {size: [torch.randn(size, 3, 224, 224, device=device)] for size in sizes}
+    batch = min(sizes, key=lambda size: min(seconds(partial(probe, noise[size])) for _ in range(2)) / size)
+    batches = loader(files, batch, device)
+    contenders = {
+        "open_clip, float32": partial(stock, visual, batches, device),
+        "open_clip, bf16 autocast": partial(stock, visual, batches, device, autocast=True),
+        "open_clip, all bf16": partial(stock, all_bf16, batches, device),
+        f"cl-lightning, {tower.dtype}": partial(tuned, refs),
+    }
+    if tower.dtype == torch.float32:
+        del contenders["open_clip, all bf16"]
+    features = {name: work() for name, work in contenders.items()}
+    speeds = {name: len(paths) / time for name, time in race(contenders, rounds).items()}
+    rows = [
+        [
+            name,
+            speed,
+            speed / speeds["open_clip, bf16 autocast"],
+            F.cosine_similarity(features[name], features["open_clip, float32"]).min(),
+        ]
+        for name, speed in speeds.items()
+    ]
+    print(f"{hardware(device)}, open_clip {open_clip.__version__} at batch {batch}, {len(paths)} images")
+    print(tabulate(rows, ["From files", "Images/s", "× autocast", "Lowest cosine"], floatfmt=("", ".1f", ".2f", ".5f")))
+
+    if device.type == "cuda":  # decoding limits a large GPU, so time the towers alone as well
+        pixels = torch.randint(256, (batch, 3, 224, 224), dtype=torch.uint8, device=device)
+        alone = {
+            "open_clip, bf16 autocast": partial(stock, visual, noise[batch] * 10, device, autocast=True),
+            "open_clip, all bf16": partial(stock, all_bf16, noise[batch] * 10, device),
+            "cl-lightning": lambda: torch.cat([tower(pixels)["features"] for _ in range(10)]).cpu(),
+        }
+        print(tabulate([[name, 10 * batch / time] for name, time in race(alone, 5).items()], ["Tower", "Images/s"]))
+
+
+if __name__ == "__main__":
+    auto_cli(main)

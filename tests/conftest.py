@@ -1,0 +1,44 @@
+import pytest
+import torch
+import toys
+from hypothesis import settings
+
+settings.register_profile("quick", max_examples=30, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _own_folders(tmp_path, tmp_path_factory, monkeypatch):
+    """Give each test an empty cache and working folder, and a seed."""
+    monkeypatch.setenv("CL_LIGHTNING_CACHE", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def toy_clip(tmp_path_factory):
+    return toys.write_clip(tmp_path_factory.mktemp("clip"))
+
+
+@pytest.fixture
+def features(tmp_path):
+    return toys.write_features(tmp_path / "features")
+
+
+@pytest.fixture
+def run(tmp_path):
+    return tmp_path / "run"
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not toys.SHARED.is_dir():
+        pytest.skip("needs the data sets in ../shared")
+    return toys.SHARED
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    return torch.empty(0, device=request.param).device

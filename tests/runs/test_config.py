@@ -1,0 +1,133 @@
+import json
+from pathlib import Path
+
+import pytest
+import toys
+import yaml
+from safetensors.torch import load_file
+
+from cl_lightning.cli import main
+from cl_lightning.data.classes import Benchmark
+from cl_lightning.errors import InputError
+from cl_lightning.runs import config
+from cl_lightning.runs.experiment import Experiment
+
+OVERLAYS = [name for name, summary in config.bundled().items() if summary.startswith("Overlay")]
+EXPERIMENTS = [name for name in config.bundled() if name not in OVERLAYS]
+
+
+def resolve(*names, flags=()):
+    return config.flatten(Experiment("fit", config.load(names), flags).resolved)
+
+
+@pytest.fixture(scope="module")
+def trees(tmp_path_factory):
+    """Each benchmark's folder layout, with a few JPEGs a class."""
+    roots = {name: tmp_path_factory.mktemp(name) for name in ("cifar100", "imnet100", "imnetr")}
+    for split in ("train", "val"):
+        toys.write_images(roots["cifar100"] / split, Benchmark.load("cifar100").names, 1)
+        toys.write_images(roots["imnet100"] / split, Benchmark.load("imagenet100").ids, 1, suffix=".JPEG")
+    toys.write_images(roots["imnetr"], Benchmark.load("imagenet_r").ids, 2)
+    return roots
+
+
+def test_the_papers_fifteen_settings_are_bundled():
+    small, large = "b0inc5 b0inc10 b0inc20 b50inc5 b50inc10", "b0inc10 b0inc20 b0inc40 b100inc10 b100inc20"
+    pairs = (("cifar100", small), ("imnet100", small), ("imnetr", large))
+    assert {f"{data}_{setting}.yaml" for data, settings in pairs for setting in settings.split()} < set(EXPERIMENTS)
+
+
+@pytest.mark.parametrize("name", EXPERIMENTS)
+def test_every_bundled_experiment_runs(name, trees, toy_clip, run):
+    data, _, setting = Path(name).stem.partition("_b")
+    flags = [f"--data.root={trees[data]}"] if setting else ["--data.images_per_class=3"]
+    flags += ["--model.epochs=1", "--model.extra_epochs=0", "--mechanisms.replay.samples=50"]
+    main(["fit", "--config", name, f"--model.encoder.model={toy_clip}", f"--run_dir={run}", *flags])
+    results = toys.results_of(run)
+    base, increment = map(int, setting.split("inc")) if setting else (0, 2)
+    classes = {"imnetr": 200, "digits": 10}.get(data, 100)
+    assert results["task_sizes"] == [base] * bool(base) + [increment] * ((classes - base) // increment)
+    assert len(results["accuracy_matrix"]) == len(results["task_sizes"])
+
+
+@pytest.mark.parametrize("name", OVERLAYS)
+def test_every_overlay_runs_and_changes_what_is_learnt(name, features, tmp_path):
+    toys.fit(features, tmp_path / "plain")
+    toys.fit(features, tmp_path / "overlaid", configs=[name])
+    plain, overlaid = (toys.weights_of(tmp_path / run)["fmm.general"] for run in ("plain", "overlaid"))
+    assert overlaid.isfinite().all()
+    assert not overlaid.equal(plain)
+
+
+def test_zero_shot_is_the_nearest_prompt(features, run):
+    test = load_file(features / "test.safetensors")
+    expected = 100 * ((test["features"] @ test["text"].T).argmax(1) == test["labels"]).double().mean().item()
+    assert toys.fit(features, run, configs=["zero_shot"])["last"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("name", "epochs", "extra", "offset"), [("cifar100", 25, 2, 0.6), ("imnetr", 15, 0, 0.7)])
+def test_as_printed_has_the_papers_constants(name, epochs, extra, offset):
+    printed = {
+        "model.alphas": [1, 0.5, 0.5],
+        "model.lr": 0.001,
+        "model.hierarchical_lr": 0.01,
+        "model.milestones": [4, 10],
+        "model.epochs": epochs,
+        "model.extra_epochs": extra,
+        "mechanisms.replay.samples": 2000,
+        "mechanisms.prior": None,
+        "mechanisms.fusion.offset": offset,
+        "mechanisms.fusion.quantile": 0.9,
+        "mechanisms.hlm.base": 10,
+        "mechanisms.hlm.classes_per_rank": None,
+        "mechanisms.sparse.weight": 0.01,
+        "mechanisms.sparse.beta": 0.0005,
+        "mechanisms.centre.weight": 0.1,
+        "mechanisms.centre.xi": 0.2,
+    }
+    settings = resolve(f"{name}_b0inc10", "hdsd_as_printed")
+    assert {key: settings[key] for key in printed} == printed
+
+
+def test_an_overlay_takes_each_benchmarks_own_constants():
+    found = [resolve(f"{name}_b0inc10", "rapf") for name in ("cifar100", "imnet100", "imnetr")]
+    assert [each["mechanisms.fusion.offset"] for each in found] == [0.6, 0.5, 0.7]
+    assert [each["mechanisms.replay.shrink"] for each in found] == [False, False, True]
+
+
+def test_a_users_config_extends_a_bundled_one_and_flags_win():
+    text = "\ufeffextends: digits.yaml \r\n\r\nmodel: {lr: 3e-4}\r\n"
+    text += "mechanisms:\r\n  fusion: {offset: 0.1, quantile: 0.5}\r\n"
+    Path("digits.yaml").write_bytes(text.encode())
+    settings = resolve("digits.yaml", flags=["--mechanisms.fusion.quantile", "0.7", "--mechanisms.hlm", "null"])
+    assert (settings["model.lr"], settings["data.benchmark"], settings["mechanisms.hlm"]) == (3e-4, "digits", None)
+    assert (settings["mechanisms.fusion.offset"], settings["mechanisms.fusion.quantile"]) == (0.1, 0.7)
+
+
+def test_the_saved_config_repeats_the_run(features, run, tmp_path):
+    first = toys.fit(features, run, "--seed_everything=5", configs=["rapf"])
+    assert yaml.safe_load((run / "config.yaml").read_text())["seed_everything"] == 5
+    main(["fit", "--config", str(run / "config.yaml"), "--run_dir=again"])
+    assert json.loads(Path("again/results.json").read_text())["accuracy_matrix"] == first["accuracy_matrix"]
+    assert toys.weights_of(tmp_path / "again")["fmm.general"].equal(toys.weights_of(run)["fmm.general"])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("extends: cifar100_b0inc1.yaml", "Did you mean cifar100_b0inc10.yaml"),
+        ("extends: own.yaml", "extends itself"),
+        ("data: [", "not valid YAML"),
+        ("- a list", "key: value"),
+        ("extends: digits\ndata: {incremnt: 3}", "incremnt"),
+        ("extends: digits\ndata: {increment: 0}", "increment"),
+        ("extends: digits\ntrainer: {max_steps: 9}", "max_steps cannot be set"),
+        ("extends: digits\nmodel: {prompt: a cat}", "must hold {name}"),
+        ("extends: digits\nmechanisms: [a]", "must map a name"),
+        ("extends: zero_shot", "is an overlay"),
+    ],
+)
+def test_a_bad_config_is_refused(text, message):
+    Path("own.yaml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        resolve("own.yaml")

@@ -1,0 +1,146 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import toys
+from filelock import FileLock
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from cl_lightning.cli import main
+from cl_lightning.runs import folder, verbs
+from cl_lightning.tasks import TaskModule
+
+STORED = Path(__file__).parent / "stored"
+
+
+def scalars(run, tag):
+    return [(event.step, event.value) for event in EventAccumulator(str(run)).Reload().Scalars(tag)]
+
+
+def test_a_run_leaves_its_folder_and_ends_with_a_table(features, run, capsys):
+    results = toys.fit(features, run, "--data.base_classes=3")
+    assert {"config.yaml", "last.ckpt", "results.json"} < {path.name for path in run.iterdir()}
+    assert (results["format_version"], results["task_sizes"], results["test_counts"]) == (1, [3, 2, 1], [30, 20, 10])
+    assert [len(row) for row in results["accuracy_matrix"]] == [1, 2, 3]
+    assert results["provenance"]["weights"] == toys.OPENAI
+    assert {"split_hash", "exemplars", "versions", "hardware", "seconds"} < results["provenance"].keys()
+    seen = [value for _, value in scalars(run, "accuracy/seen")]
+    assert (sum(seen) / 3, seen[-1]) == pytest.approx((results["avg"], results["last"]))
+    assert all(scalars(run, f"loss/{name}") for name in ("total", "cross_entropy", "sparse", "centre"))
+    shown = capsys.readouterr()
+    assert f"Avg {results['avg']:.2f}   Last {results['last']:.2f}" in shown.out
+    assert "Task 3/3" in shown.err
+
+
+def test_the_seed_decides_the_run(features, tmp_path):
+    for name, seed in (("a", 1), ("b", 1), ("c", 2)):
+        toys.fit(features, tmp_path / name, f"--seed_everything={seed}")
+    a, b, c = (toys.weights_of(tmp_path / name)["fmm.general"] for name in "abc")
+    assert a.equal(b)
+    assert not a.equal(c)
+
+
+@pytest.mark.parametrize("overlay", [(), ("rapf",)])
+@pytest.mark.parametrize(("batch_size", "step"), [(16, 4), (16, 9), (16, 13), (16, 26), (100, 3), (100, 5)])
+def test_an_interrupted_run_goes_on_to_the_same_weights(features, tmp_path, monkeypatch, overlay, batch_size, step):
+    flags = (f"--data.batch_size={batch_size}", "--model.milestones=[1,2]", "--trainer.log_every_n_steps=1")
+    expected = toys.fit(features, tmp_path / "whole", *flags, configs=overlay)
+    monkeypatch.setattr(folder, "SAVE_EVERY_SECONDS", 0)
+    training_step, steps = TaskModule.training_step, []
+
+    def failing_once(module, batch, batch_index):
+        steps.append(module.global_step)
+        if len(steps) == step + 1:
+            raise MemoryError
+        return training_step(module, batch, batch_index)
+
+    monkeypatch.setattr(TaskModule, "training_step", failing_once)
+    with pytest.raises(MemoryError):
+        toys.fit(features, tmp_path / "broken", *flags, configs=overlay)
+    assert (
+        toys.fit(features, tmp_path / "broken", *flags, configs=overlay)["accuracy_matrix"]
+        == expected["accuracy_matrix"]
+    )
+    assert step - 3 < steps[step + 1] <= step
+    torch.testing.assert_close(*(toys.weights_of(tmp_path / name) for name in ("whole", "broken")), rtol=0, atol=0)
+
+
+def test_a_finished_run_prints_its_results_again(features, run, capsys, monkeypatch):
+    results, shown = toys.fit(features, run), capsys.readouterr().out
+    monkeypatch.setattr(TaskModule, "training_step", lambda module, batch: pytest.fail("it trained again"))
+    assert (toys.fit(features, run), capsys.readouterr().out) == (results, shown)
+
+
+def test_other_settings_or_images_never_touch_a_run(features, run):
+    toys.fit(features, run)
+    before = {path: path.read_bytes() for path in run.iterdir()}
+    with pytest.raises(SystemExit, match=r"'model\.lr', 'mechanisms\.fusion\.quantile'"):
+        toys.fit(features, run, "--model.lr=0.5", "--mechanisms.fusion.quantile=0.1")
+    with pytest.raises(SystemExit, match="images have changed"):
+        toys.fit(toys.write_features(features, train=21), run)
+    assert {path: path.read_bytes() for path in before} == before
+
+
+def test_a_run_folder_takes_one_run_at_a_time(features, run):
+    with FileLock(run / ".lock"), pytest.raises(SystemExit, match="Another run"):
+        toys.fit(features, run)
+
+
+def test_a_failed_save_leaves_the_last_checkpoint(features, run, monkeypatch):
+    save = torch.save
+
+    def fill_the_disk(checkpoint, path):
+        if checkpoint["task"] == 1:
+            path.write_text("half")
+            raise OSError(28, "No space left on device")
+        save(checkpoint, path)
+
+    monkeypatch.setattr(torch, "save", fill_the_disk)
+    with pytest.raises(SystemExit, match="No space left"):
+        toys.fit(features, run)
+    assert torch.load(run / "last.ckpt", weights_only=True)["task"] == 0
+    with pytest.raises(SystemExit, match="has not finished"):
+        main(["test", str(run)])
+
+
+class Trap:
+    def __reduce__(self):
+        return os.mkdir, ("sprung",)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(Trap(), "cannot read"), ({"a": 1}, "not a checkpoint"), ({"format_version": 2}, "upgrade")],
+)
+def test_a_foreign_checkpoint_is_refused_and_runs_no_code(run, content, message):
+    run.mkdir()
+    torch.save(content, run / "last.ckpt")
+    with pytest.raises(SystemExit, match=message):
+        main(["test", str(run)])
+    assert not Path("sprung").exists()
+
+
+@pytest.mark.parametrize("version", sorted(path.name for path in STORED.iterdir()))
+def test_a_run_of_each_format_version_still_opens(version, tmp_path):
+    stored = shutil.copytree(STORED / version, tmp_path / "stored")
+    metrics = verbs.test(stored / "run", [f"--data.root={stored / 'features'}"])
+    assert metrics.matrix == json.loads((stored / "run" / "results.json").read_text())["accuracy_matrix"]
+
+
+def test_two_ranks_learn_what_one_does(tmp_path):
+    root = toys.write_features(
+        tmp_path / "features", train=[16, 17] * 3, test=[1, 0, 5, 2, 7, 4]
+    )  # leaves empty shards
+    flags = ["--mechanisms.pairs=cl_lightning.callbacks.HardPairs", "--mechanisms.pairs.distance=1.4"]
+    one = toys.fit(root, tmp_path / "one", *flags)
+    command = [sys.executable, "-m", "cl_lightning", *toys.fit_arguments(root, tmp_path / "two", *flags)]
+    subprocess.run([*command, "--trainer.devices=2"], check=True, timeout=300)
+    two = toys.results_of(tmp_path / "two")
+    assert (two["provenance"]["hardware"]["ranks"], two["test_counts"]) == (2, [1, 7, 11])
+    assert two["accuracy_matrix"] == one["accuracy_matrix"]
+    torch.testing.assert_close(toys.weights_of(tmp_path / "two"), toys.weights_of(tmp_path / "one"), atol=1e-4, rtol=0)

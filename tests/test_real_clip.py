@@ -1,0 +1,57 @@
+"""OpenAI's ViT-B/16 on real images. The first run downloads its 600 MB."""
+
+import open_clip
+import pytest
+import torch
+import torch.nn.functional as F
+import toys
+from safetensors.torch import load_file
+
+from cl_lightning.cli import main
+from cl_lightning.clip import ClipEncoder
+from cl_lightning.data import TaskDataModule
+from cl_lightning.data.images import FileImage
+from cl_lightning.errors import InputError
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _weights():
+    try:
+        ClipEncoder().weights.sha256  # noqa: B018
+    except InputError as error:
+        pytest.skip(f"needs the weights: {error}")
+
+
+def test_the_tuned_encoder_matches_open_clip_and_knows_a_flower(tmp_path, device):
+    pictures = [toys.photograph(seed, size=(600, 420)) for seed in (0, 1)]
+    for index, picture in enumerate(pictures):
+        picture.save(tmp_path / f"{index}.png")
+    encoder = ClipEncoder("ViT-B-16")  # the name without QuickGELU, which these weights must get all the same
+    text = encoder.encode_texts(["a photo of a temple.", "a photo of a flower.", "a photo of a dog."])
+    found = encoder.encode_images([FileImage(f"{index}.png") for index in (0, 1)], device)["features"]
+    assert (found @ F.normalize(text).T).argmax(1).tolist() == [0, 1]
+    model, transform = open_clip.create_model_from_pretrained("ViT-B-16-quickgelu", "openai")
+    with torch.no_grad():
+        expected = model.eval().encode_image(torch.stack(list(map(transform, pictures))))
+    assert F.cosine_similarity(found, expected).min() > 0.998
+
+
+def test_the_demo_learns_the_digits(run):
+    main(["fit", "--config", "digits.yaml", f"--run_dir={run}"])
+    assert toys.results_of(run)["last"] > 80
+
+
+def test_cifar_images_encode_to_the_reference_features(shared, device):
+    test = TaskDataModule(shared / "data" / "cifar100-sample", "cifar100").read().test[torch.arange(0, 1000, 125)]
+    found = ClipEncoder().encode_images(test.items, device)["features"]
+    reference = load_file(shared / "data" / "cifar100-clip" / "test.safetensors")
+    cosines, nearest = (F.normalize(found) @ F.normalize(reference["features"].float()).T).max(1)
+    assert cosines.min() > 0.997
+    assert torch.equal(reference["labels"][nearest], test.labels)
+
+
+def test_zero_shot_cifar_100_is_the_published_figure(shared, run):
+    root = shared / "data" / "cifar100-clip"
+    main(["fit", "-c", "cifar100_b0inc10", "-c", "zero_shot", f"--data.root={root}", f"--run_dir={run}"])
+    results = toys.results_of(run)
+    assert (results["avg"], results["last"]) == pytest.approx((75.7, 67.2), abs=0.3)

@@ -1,0 +1,107 @@
+"""Small data sets and runs for the tests. The CLIP is tiny and random; the photographs are scikit-learn's two."""
+
+import functools
+import json
+from pathlib import Path
+
+import numpy as np
+import open_clip
+import torch
+import torch.nn.functional as F
+from lightning import Trainer
+from PIL import Image
+from safetensors.torch import save_file
+from sklearn.datasets import load_sample_images
+
+from cl_lightning.callbacks.task_metrics import TaskMetrics
+from cl_lightning.cli import main
+from cl_lightning.clip import ClipModule
+from cl_lightning.data import TaskDataModule
+from cl_lightning.tasks.loop import TRAINER_SETTINGS
+
+SHARED = Path(__file__).parents[2] / "shared"
+WIDTH = 16
+OPENAI = {"model": "ViT-B-16-quickgelu", "pretrained": "openai"}
+VISION = {"image_size": 32, "layers": 3, "width": 32, "head_width": 16, "patch_size": 8}
+
+
+def write_clip(folder, quick_gelu=True, seed=0, preprocess=None, **vision):
+    """Write a tiny open_clip repository, and return the name that opens it."""
+    text = {"context_length": 32, "width": 16, "heads": 2, "layers": 1}
+    config = {"embed_dim": WIDTH, "quick_gelu": quick_gelu, "vision_cfg": VISION | vision, "text_cfg": text}
+    torch.manual_seed(seed)
+    weights = open_clip.CLIP(**config).state_dict()
+    for name, tensor in weights.items():  # so that no bias is zero and no gain is one
+        if tensor.ndim == 1 and tensor.is_floating_point() and "running" not in name:
+            tensor += 0.1 * torch.randn_like(tensor)
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(weights, folder / "open_clip_model.safetensors")
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config, "preprocess_cfg": preprocess or {}}))
+    return f"local-dir:{folder}"
+
+
+@functools.cache
+def _photographs():
+    return load_sample_images().images
+
+
+def photograph(seed, size=(48, 40)):
+    """Return a crop of a real photograph, another for each seed."""
+    random = np.random.default_rng(seed)
+    pixels = _photographs()[seed % 2]
+    top, left = random.integers(pixels.shape[0] - size[1]), random.integers(pixels.shape[1] - size[0])
+    return Image.fromarray(pixels[top : top + size[1], left : left + size[0]])
+
+
+def write_images(root, classes, count, suffix=".jpg", seed=0):
+    for label, name in enumerate(classes):
+        (root / name).mkdir(parents=True, exist_ok=True)
+        for index in range(count):
+            photograph(seed * 10**6 + label * 1000 + index).save(root / name / f"{index}{suffix}")
+    return root
+
+
+def write_features(folder, classes=6, train=20, test=10, noise=0.5, seed=0):
+    """Write Gaussian blobs near their prompts' features. `train` and `test` are counts, for all classes or for each."""
+    names = [f"class {label}" for label in range(classes)] if isinstance(classes, int) else classes
+    generator = torch.Generator().manual_seed(seed)
+    text = F.normalize(torch.randn(len(names), WIDTH, generator=generator))
+    centres = 2 * text + 0.5 * torch.randn(len(names), WIDTH, generator=generator)
+    metadata = OPENAI | {"classes": json.dumps(names), "prompts": json.dumps(ClipModule().prompts(names))}
+    folder.mkdir(parents=True, exist_ok=True)
+    for split, counts in (("train", train), ("test", test)):
+        labels = torch.arange(len(names)).repeat_interleave(torch.tensor(counts))
+        features = centres[labels] + noise * torch.randn(len(labels), WIDTH, generator=generator)
+        save_file({"features": features, "labels": labels, "text": text}, folder / f"{split}.safetensors", metadata)
+    return folder
+
+
+def train(root, *callbacks, seed=0, increment=2, data=None, trainer=None, checkpoint=None, **model):
+    """Fit from Python, and return the module and its metrics."""
+    torch.manual_seed(seed)
+    module, metrics = ClipModule(**{"epochs": 2, "lr": 0.01} | model), TaskMetrics()
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "accelerator": "cpu"}
+    settings = TRAINER_SETTINGS | quiet | {"enable_model_summary": False} | (trainer or {})
+    datamodule = TaskDataModule(root, **{"increment": increment, "batch_size": 16} | (data or {}))
+    Trainer(callbacks=[*callbacks, metrics], **settings).fit(module, datamodule=datamodule, ckpt_path=checkpoint)
+    return module, metrics
+
+
+def fit_arguments(root, run, *flags, configs=()):
+    """Return a command line that runs HDSD at toy size."""
+    named = [part for name in ("base/hdsd.yaml", *configs) for part in ("--config", name)]
+    toy = ["--data.increment=2", "--data.batch_size=16", "--model.epochs=3", "--trainer.accelerator=cpu"]
+    return [str(part) for part in ("fit", *named, "--data.root", root, "--run_dir", run, *toy, *flags)]
+
+
+def fit(root, run, *flags, configs=()):
+    main(fit_arguments(root, run, *flags, configs=configs))
+    return results_of(run)
+
+
+def results_of(run):
+    return json.loads((run / "results.json").read_text())
+
+
+def weights_of(run):
+    return torch.load(run / "last.ckpt", map_location="cpu", weights_only=True)["state_dict"]
