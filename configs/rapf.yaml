@@ -1,5 +1,5 @@
 # Overlay: RAPF (arXiv 2407.14143), the method that HDSD builds on.
-model: {alphas: [0, 1, 0], random_start: true, lr: 0.001, epochs: 15, extra_epochs: 0}
+model: {alphas: [0, 1, 0], random_start: true, lr: 0.001, milestones: [4, 10], epochs: 15, extra_epochs: 0}
 mechanisms:
   replay: {samples: 2000, run_length: 20}
   fusion:

@@ -29,7 +29,7 @@ class GaussianReplay(Mechanism[ClipModule]):
 
     saved = ("means", "factors")
 
-    def __init__(self, samples: PositiveInt = 4000, run_length: PositiveInt = 1, shrink: bool = False) -> None:
+    def __init__(self, samples: PositiveInt = 8000, run_length: PositiveInt = 1, shrink: bool = False) -> None:
         self.samples, self.run_length, self.shrink = int(samples), int(run_length), shrink
         self.means: list[Tensor] = []
         self.factors: list[Tensor] = []

@@ -16,7 +16,7 @@ from torchvision.transforms import Compose
 from cl_lightning.clip.tower import Tower
 from cl_lightning.tasks.samples import ImageRef
 
-CPU_BATCH = 8
+CPU_BATCH = 4
 ACCELERATOR_BATCH = 128
 MOST_DECODERS = 16
 DECODING_FAULTS = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
