@@ -47,7 +47,7 @@ def stock(visual, batches, device, autocast=False):
 
 
 def main(folder: Path, images: int = 96, device: str = "cpu", pretrained: str = "openai", rounds: int = 3):
-    """Print images a second, and the lowest cosine to open_clip in float32."""
+    """Print images a second, and the cosine to open_clip in float32."""
     device = torch.device(device)
     found = sorted(path for path in folder.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg", ".png"))
     paths = found[:: max(len(found) // images, 1)][:images]
@@ -66,26 +66,23 @@ def main(folder: Path, images: int = 96, device: str = "cpu", pretrained: str = 
     batch = min(sizes, key=lambda size: min(seconds(partial(probe, noise[size])) for _ in range(2)) / size)
     batches = loader(files, batch, device)
     contenders = {
-        "open_clip, float32": partial(stock, visual, batches, device),
         "open_clip, bf16 autocast": partial(stock, visual, batches, device, autocast=True),
         "open_clip, all bf16": partial(stock, all_bf16, batches, device),
         f"cl-lightning, {tower.dtype}": partial(tuned, refs),
     }
-    if tower.dtype == torch.float32:
+    if tower.dtype == torch.float32:  # no hardware for bfloat16, so float32 is what open_clip's users run
+        contenders["open_clip, float32"] = partial(stock, visual, batches, device)
         del contenders["open_clip, all bf16"]
-    features = {name: work() for name, work in contenders.items()}
-    speeds = {name: len(paths) / time for name, time in race(contenders, rounds).items()}
+    exact = stock(visual, batches, device)
+    cosines = {name: F.cosine_similarity(work(), exact) for name, work in contenders.items()}
+    times = race(contenders, rounds)
     rows = [
-        [
-            name,
-            speed,
-            speed / speeds["open_clip, bf16 autocast"],
-            F.cosine_similarity(features[name], features["open_clip, float32"]).min(),
-        ]
-        for name, speed in speeds.items()
+        [name, len(paths) / time, times["open_clip, bf16 autocast"] / time, cosines[name].mean(), cosines[name].min()]
+        for name, time in times.items()
     ]
     print(f"{hardware(device)}, open_clip {open_clip.__version__} at batch {batch}, {len(paths)} images")
-    print(tabulate(rows, ["From files", "Images/s", "× autocast", "Lowest cosine"], floatfmt=("", ".1f", ".2f", ".5f")))
+    headers = ["From files", "Images/s", "× autocast", "Mean cosine", "Lowest cosine"]
+    print(tabulate(rows, headers, floatfmt=("", ".1f", ".2f", ".5f", ".5f")))
 
     if device.type == "cuda":  # decoding limits a large GPU, so time the towers alone as well
         pixels = torch.randint(256, (batch, 3, 224, 224), dtype=torch.uint8, device=device)

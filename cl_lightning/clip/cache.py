@@ -2,6 +2,7 @@
 
 import hashlib
 import sqlite3
+import time
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -14,12 +15,13 @@ from cl_lightning.errors import blame
 from cl_lightning.files import cache_folder
 
 FORMAT_VERSION = 1  # also counts changes to decoding, which change the features
+WRITE_EVERY_SECONDS = 2.0  # waiting for the disk after every batch would halve a GPU's speed
 
 
 class FeatureCache:
     """Float32 vectors by the hash of their input, in one SQLite file for each encoder and output.
 
-    Each `put` is a transaction, so an interrupted run keeps what it encoded and several runs can share the file.
+    Each write is a transaction, so an interrupted run keeps what it encoded and several runs can share the file.
     """
 
     def __init__(self, *identity: str) -> None:
@@ -47,7 +49,20 @@ class FeatureCache:
         return found
 
     def put(self, keys: Sequence[bytes], vectors: Tensor) -> None:
+        """Add vectors, inside a `with` block. They reach the disk within a few seconds, or as the block ends."""
         blobs = [vector.tobytes() for vector in vectors.to("cpu", torch.float32).numpy().astype("<f4")]
-        rows = [(key, zlib.crc32(blob), blob) for key, blob in zip(keys, blobs, strict=True)]
+        self._pending += [(key, zlib.crc32(blob), blob) for key, blob in zip(keys, blobs, strict=True)]
+        if time.monotonic() - self._written_at > WRITE_EVERY_SECONDS:
+            self._write()
+
+    def _write(self) -> None:
         with self._transaction() as database:
-            database.executemany("INSERT OR REPLACE INTO vectors VALUES (?, ?, ?)", rows)
+            database.executemany("INSERT OR REPLACE INTO vectors VALUES (?, ?, ?)", self._pending)
+        self._pending, self._written_at = [], time.monotonic()
+
+    def __enter__(self) -> None:
+        self._pending: list[tuple[bytes, int, bytes]] = []
+        self._written_at = time.monotonic()
+
+    def __exit__(self, *exception: object) -> None:
+        self._write()

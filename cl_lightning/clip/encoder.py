@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import cached_property
 from typing import Any, Literal
 
@@ -87,9 +87,10 @@ class ClipEncoder:
         found = cache.get(keys)
         if missing := [(key, text) for key, text in zip(keys, texts, strict=True) if key not in found]:
             tokenize = self.weights.tokenizer()
-            for start in range(0, len(missing), 16):
-                some_keys, some_texts = zip(*missing[start : start + 16], strict=True)
-                cache.put(some_keys, self._model.encode_text(tokenize(list(some_texts))))
+            with cache:
+                for start in range(0, len(missing), 16):
+                    some_keys, some_texts = zip(*missing[start : start + 16], strict=True)
+                    cache.put(some_keys, self._model.encode_text(tokenize(list(some_texts))))
             found = cache.get(keys)
         return torch.from_numpy(np.stack([found[key] for key in keys]))
 
@@ -114,7 +115,9 @@ class ClipEncoder:
     def _fill(self, caches: dict[str, FeatureCache], missing: dict[bytes, ImageRef], device: torch.device) -> None:
         keys, faults = list(missing), []
         batches = encode_batches(self.tower(device), list(missing.values()), list(caches))
-        with closing(batches), tqdm(desc="Encoding", total=len(keys), unit=" images", mininterval=1) as bar:
+        with tqdm(desc="Encoding", total=len(keys), unit=" images", mininterval=1) as bar, ExitStack() as stack:
+            for resource in (closing(batches), *caches.values()):
+                stack.enter_context(resource)
             for batch in batches:
                 for name, vectors in batch.outputs.items():
                     if not vectors.isfinite().all():

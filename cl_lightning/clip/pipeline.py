@@ -80,7 +80,7 @@ def _on_cpu(tower: Tower, images: Sequence[ImageRef], outputs: Sequence[str]) ->
 def _on_accelerator(tower: Tower, images: Sequence[ImageRef], outputs: Sequence[str]) -> Generator[Encoded, None, None]:
     """Processes decode, since threads would wait on each other's Python. The device works while the caller stores."""
     batches = DecodedBatches(images, ACCELERATOR_BATCH, tower.preprocessing)
-    workers = min(torch.get_num_threads(), MOST_DECODERS, len(batches) // 4)
+    workers = min(torch.get_num_threads(), MOST_DECODERS, len(batches) // 2)
     ready: list[Encoded] = []
     for batch in DataLoader(batches, batch_size=None, num_workers=workers, pin_memory=tower.device.type == "cuda"):
         ready = [each._replace(outputs={name: x.cpu() for name, x in each.outputs.items()}) for each in ready]

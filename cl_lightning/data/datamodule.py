@@ -17,7 +17,7 @@ from cl_lightning.data.roots import read_source
 from cl_lightning.data.source import Source
 from cl_lightning.data.splits import cap, hold_out, split_by_list, split_hash
 from cl_lightning.errors import InputError, some
-from cl_lightning.tasks import Scenario, TaskModule, loop
+from cl_lightning.tasks import Batch, Scenario, TaskModule, loop
 from cl_lightning.tasks.samples import Inputs, Samples
 from cl_lightning.tasks.scenario import task_sizes
 
@@ -130,6 +130,9 @@ class TaskDataModule(LightningDataModule):
 
     def test_dataloader(self) -> Batches:
         return self.val_dataloader()
+
+    def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
+        return Batch(batch.inputs.to(device), batch.labels.to(device), batch.share)  # quicker than the generic walk
 
     def _batches(self, inputs: Inputs, samples: Samples, rows: Tensor, size: int) -> Batches:
         trainer = self._module.trainer

@@ -121,9 +121,6 @@ class TaskModule(LightningModule, ABC):
         for mechanism in self.mechanisms:
             mechanism.on_epoch_begin(self)
 
-    def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
-        return Batch(batch.inputs.to(device), batch.labels.to(device), batch.share)  # quicker than the generic walk
-
     def training_step(self, batch: Batch, batch_index: int) -> Tensor:
         whole = batch
         for mechanism in self.mechanisms:
