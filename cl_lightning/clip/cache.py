@@ -27,6 +27,7 @@ class FeatureCache:
     def __init__(self, *identity: str) -> None:
         name = hashlib.sha256("\0".join(identity).encode()).hexdigest()[:32]
         self.path = cache_folder() / f"features-v{FORMAT_VERSION}" / f"{name}.sqlite"
+        self._pending: list[tuple[bytes, int, bytes]] = []
 
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
@@ -61,7 +62,6 @@ class FeatureCache:
         self._pending, self._written_at = [], time.monotonic()
 
     def __enter__(self) -> None:
-        self._pending: list[tuple[bytes, int, bytes]] = []
         self._written_at = time.monotonic()
 
     def __exit__(self, *exception: object) -> None:

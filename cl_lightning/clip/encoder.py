@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from functools import cached_property
 from typing import Any, Literal
 
@@ -116,8 +116,9 @@ class ClipEncoder:
         keys, faults = list(missing), []
         batches = encode_batches(self.tower(device), list(missing.values()), list(caches))
         with tqdm(desc="Encoding", total=len(keys), unit=" images", mininterval=1) as bar, ExitStack() as stack:
-            for resource in (closing(batches), *caches.values()):
-                stack.enter_context(resource)
+            stack.callback(batches.close)
+            for cache in caches.values():
+                stack.enter_context(cache)
             for batch in batches:
                 for name, vectors in batch.outputs.items():
                     if not vectors.isfinite().all():

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 
 from cl_lightning.data.source import Source, numbered
 from cl_lightning.errors import InputError, blame
@@ -59,5 +59,5 @@ def write_features(folder: Path, classes: list[str], splits: list[Samples], orig
     text = torch.stack(list(origin.texts.values()))
     for path, samples in zip(feature_files(folder), splits, strict=True):
         tensors = {"features": torch.as_tensor(samples.items), "labels": samples.labels, "ids": samples.ids}
-        with replacing(path) as partial:
-            save_file(tensors | {"text": text}, partial, metadata)
+        with replacing(path) as partial:  # `save_file` would make it readable by its owner alone
+            partial.write_bytes(save(tensors | {"text": text}, metadata))

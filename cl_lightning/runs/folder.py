@@ -19,6 +19,7 @@ from cl_lightning.tasks import Mechanism, Scenario, TaskModule
 
 CHECKPOINT = "last.ckpt"
 SAVE_EVERY_SECONDS = 60.0
+WORK_PER_SAVE = 30  # a checkpoint grows with the classes, so its cost is held to a share of the run
 # The Trainer's settings that change what is learnt. The others may differ when a run resumes.
 LEARNING = (
     "precision",
@@ -52,12 +53,13 @@ class SameModel(Mechanism[TaskModule]):
 
 
 class RunFolder(Mechanism[TaskModule]):
-    """Saves after each task, and after any epoch that ends a minute past the last save. Only rank 0 writes."""
+    """Saves after each task and, within one, about once a minute, as far as that is cheap. Only rank 0 writes."""
 
     def __init__(self, path: Path, settings: Settings, metrics: TaskMetrics, started: float) -> None:
         self.path, self.settings, self.metrics = path, settings, metrics
         self.results: results.Results = {}  # as of the last checkpoint
         self._started = self._saved_at = started
+        self._save_took = 0.0
         self._lock = FileLock(path / ".lock", timeout=0)
 
     def resume_point(self) -> tuple[Path | None, int]:
@@ -96,10 +98,13 @@ class RunFolder(Mechanism[TaskModule]):
         self._write("config.yaml", yaml.safe_dump(self.settings, sort_keys=False, allow_unicode=True))
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        is_due = trainer.strategy.broadcast(time.monotonic() - self._saved_at >= SAVE_EVERY_SECONDS)
-        if is_due or len(self.metrics.matrix) > self._module.task:
+        tasks_done, since = len(self.metrics.matrix), time.monotonic() - self._saved_at
+        pause = max(WORK_PER_SAVE * self._save_took, 0 if tasks_done > self._module.task else SAVE_EVERY_SECONDS)
+        if trainer.strategy.broadcast(since >= pause) or tasks_done == len(self._module.scenario):
+            started = time.monotonic()
             trainer.save_checkpoint(self.path / CHECKPOINT)
             self._saved_at = time.monotonic()
+            self._save_took = self._saved_at - started
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint["settings"] = self.settings

@@ -18,6 +18,11 @@ from cl_lightning.tasks import TaskModule
 STORED = Path(__file__).parent / "stored"
 
 
+@pytest.fixture(autouse=True)
+def _save_whatever_it_costs(monkeypatch):
+    monkeypatch.setattr(folder, "WORK_PER_SAVE", 0)
+
+
 def scalars(run, tag):
     return [(event.step, event.value) for event in EventAccumulator(str(run)).Reload().Scalars(tag)]
 
@@ -106,6 +111,14 @@ def test_a_failed_save_leaves_the_last_checkpoint(features, run, monkeypatch):
     assert torch.load(run / "last.ckpt", weights_only=True)["task"] == 0
     with pytest.raises(SystemExit, match="has not finished"):
         main(["test", str(run)])
+
+
+def test_costly_saves_are_skipped_but_never_the_last(features, run, monkeypatch):
+    save, tasks = torch.save, []
+    monkeypatch.setattr(folder, "WORK_PER_SAVE", 1e9)
+    monkeypatch.setattr(torch, "save", lambda state, path: (tasks.append(state["task"]), save(state, path)))
+    toys.fit(features, run)
+    assert tasks == [0, 2]
 
 
 class Trap:
