@@ -10,7 +10,6 @@ import toys
 
 import cl_lightning
 from cl_lightning.cli import main
-from cl_lightning.clip.weights import ClipWeights
 
 
 def command(*arguments):
@@ -53,15 +52,31 @@ def test_test_takes_other_images_of_the_same_classes(photos, toy_clip, run, tmp_
         main(["test", str(run), "--data.root=new"])
 
 
-def test_encoded_features_train_as_the_images_do_and_need_no_weights(photos, toy_clip, tmp_path, monkeypatch):
+def test_test_keeps_the_runs_own_split_for_its_own_data_alone(photos, toy_clip, run, tmp_path, capsys):
+    flags = (f"--model.encoder.model={toy_clip}", "--data.images_per_class=4")
+    classes = toys.fit(photos, run, *flags, configs=["validation"])["classes"]
+    main(["test", str(run), f"--data.root={photos.rename('moved')}"])
+    assert "on 4 validation images, the run's own" in capsys.readouterr().out
+    toys.write_images(tmp_path / "new" / "test", classes, 7, seed=1)
+    main(["test", str(run), "--data.root=new"])
+    assert "on 28 test images, not the run's own" in capsys.readouterr().out
+
+
+def test_a_cold_and_a_warm_cache_give_the_same_run(photos, toy_clip, tmp_path):
+    for name in ("cold", "warm"):
+        toys.fit(photos, tmp_path / name, f"--model.encoder.model={toy_clip}", configs=["hdsd_as_printed"])
+    assert toys.weights_of(tmp_path / "cold")["fmm.general"].equal(toys.weights_of(tmp_path / "warm")["fmm.general"])
+
+
+def test_encoded_features_train_as_the_images_do_and_need_no_weights(photos, toy_clip, tmp_path):
     encoder = f"--model.encoder.model={toy_clip}"
     arguments = ["encode", "--config", "base/hdsd", "--out", "features", f"--data.root={photos}", encoder]
     main([*arguments, "--trainer.accelerator=cpu"])
     with pytest.raises(SystemExit, match="holds features already"):
         main(arguments)
     from_images = toys.fit(photos, tmp_path / "a", encoder, "--data.class_order=1", configs=["validation"])
-    monkeypatch.delattr(ClipWeights, "_files")
-    from_features = toys.fit("features", tmp_path / "b", encoder, "--data.class_order=1", configs=["validation"])
+    absent = f"--model.encoder.model=local-dir:absent/{Path(toy_clip).name}"
+    from_features = toys.fit("features", tmp_path / "b", absent, "--data.class_order=1", configs=["validation"])
     for results in (from_images, from_features):
         del results["provenance"]["seconds"]
     assert from_features == from_images

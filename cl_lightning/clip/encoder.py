@@ -1,6 +1,7 @@
 """The frozen encoder."""
 
 import hashlib
+import shlex
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import cached_property
@@ -76,7 +77,7 @@ class ClipEncoder:
     def _check_names(self, stored: FeatureOrigin) -> None:
         theirs, ours = stored.encoder, self.weights.names
         if keys := [key for key in ("model", "pretrained", "image_size") if theirs.get(key) != ours.get(key)]:
-            flags = " ".join(f"--model.encoder.{key} {theirs.get(key, 'null')}" for key in keys)
+            flags = " ".join(f"--model.encoder.{key} {shlex.quote(theirs.get(key, 'null'))}" for key in keys)
             raise InputError(f"The features in {stored.folder} come from another encoder. To use them, pass {flags}.")
 
     @torch.no_grad()

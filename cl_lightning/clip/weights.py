@@ -11,6 +11,7 @@ from typing import Any
 from unittest.mock import patch
 
 import open_clip
+import torch
 from open_clip.pretrained import download_pretrained, download_pretrained_from_hf
 from safetensors import SafetensorError
 from torch import nn
@@ -45,6 +46,10 @@ class ClipWeights:
     def _architecture(self) -> str:
         return self.model if self._is_repository else self.model.replace("/", "-").removesuffix("-quickgelu")
 
+    @property
+    def _published(self) -> dict[str, Any]:
+        return open_clip.get_pretrained_cfg(self._architecture, self.pretrained)
+
     @cached_property
     def _recipe(self) -> dict[str, Any]:
         """open_clip's record of how the weights were trained, and where they are."""
@@ -52,8 +57,8 @@ class ClipWeights:
             return {}
         if self._architecture not in (models := open_clip.list_models()):
             raise InputError(f"open_clip has no model {self.model!r}.{suggest(self.model, models)}")
-        if published := open_clip.get_pretrained_cfg(self._architecture, self.pretrained):
-            return published
+        if self._published:
+            return self._published
         tags = open_clip.list_pretrained_tags_by_model(self._architecture)
         if not Path(self.pretrained).is_file():
             raise InputError(
@@ -68,12 +73,15 @@ class ClipWeights:
 
     @property
     def names(self) -> dict[str, str]:
-        """open_clip's names for these weights, spelt one way."""
-        model = self._architecture + ("-quickgelu" if self._recipe.get("quick_gelu") else "")
-        pretrained = "" if self._is_repository else Path(self.pretrained).name
-        return {"model": model, "pretrained": pretrained} | (
-            {"image_size": str(self.image_size)} if self.image_size else {}
-        )
+        """open_clip's names for these weights, spelt one way and without folders. No file need be there."""
+        if self.model.startswith("local-dir:"):
+            names = {"model": f"local-dir:{Path(self.model.partition(':')[2]).name}", "pretrained": ""}
+        elif self._is_repository:
+            names = {"model": self.model, "pretrained": ""}
+        else:
+            quick = self._published.get("quick_gelu") if self._published else self.model.endswith("-quickgelu")
+            names = {"model": self._architecture + "-quickgelu" * bool(quick), "pretrained": Path(self.pretrained).name}
+        return names | ({"image_size": str(self.image_size)} if self.image_size else {})
 
     @cached_property
     def _files(self) -> list[Path]:
@@ -114,8 +122,9 @@ class ClipWeights:
         file = None if self._is_repository else str(self._files[0])
         faults = (OSError, EOFError, ImportError, RuntimeError, ValueError, SafetensorError, pickle.UnpicklingError)
         with blame(f"cannot load {file or 'the weights'} as {self.model}", *faults), _without_copying():
-            model = open_clip.create_model(self._architecture, file, require_pretrained=True, **self._options)
-        return model.float().eval().requires_grad_(False)
+            with torch.random.fork_rng(devices=[]):  # or a run's random numbers would depend on what is cached
+                model = open_clip.create_model(self._architecture, file, require_pretrained=True, **self._options)
+            return model.float().eval().requires_grad_(False)
 
     def tokenizer(self) -> Any:
         with blame(f"cannot get the tokenizer of {self.model}", OSError, ImportError):

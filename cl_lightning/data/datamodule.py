@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, cast
 
@@ -11,6 +10,7 @@ from jsonargparse.typing import NonNegativeInt, OpenUnitInterval, PositiveInt
 from lightning import LightningDataModule
 from torch import Tensor
 
+from cl_lightning.benchmarks import BenchmarkName
 from cl_lightning.data.batches import Batches
 from cl_lightning.data.classes import Benchmark, learning_order
 from cl_lightning.data.roots import read_source
@@ -45,7 +45,7 @@ class TaskDataModule(LightningDataModule):
     def __init__(
         self,
         root: Path | None = None,
-        benchmark: Literal["cifar100", "imagenet100", "imagenet_r", "digits"] | None = None,
+        benchmark: BenchmarkName | None = None,
         base_classes: NonNegativeInt = 0,
         increment: PositiveInt = 10,
         class_order: list[int] | list[str] | int | Literal["natural"] | None = None,
@@ -86,6 +86,8 @@ class TaskDataModule(LightningDataModule):
         counts = self.train.labels.bincount(minlength=len(order)).tolist()
         if stage == "fit" and (empty := [name for name, n in zip(source.classes, counts, strict=True) if not n]):
             raise InputError(f"{self.root} has no training images of {some(empty)}.")
+        if len(order) < 2:
+            raise InputError(f"{self.root} has one class, {some(source.classes)}. Is --data.root one folder too high?")
         if not self.scored:
             raise InputError(f"{self.root} leaves no image to score on: add test images, or a second one to a class.")
 
@@ -95,9 +97,8 @@ class TaskDataModule(LightningDataModule):
             self._train_inputs = prepare(self.train)
         self._scored_inputs = prepare(self.scored)
 
-    @cached_property
-    def description(self) -> dict[str, Any]:
-        """What was learnt from and scored on, for a run's provenance."""
+    def describe(self) -> dict[str, Any]:
+        """Say what is learnt from and scored on, for a run's provenance."""
         return {
             "benchmark": self.benchmark,
             "scored_on": "validation" if self.validation_share else "test",

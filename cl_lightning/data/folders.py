@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from cl_lightning.data.images import SUFFIXES, FileImage
-from cl_lightning.data.source import TEST_NAMES, TRAIN_NAMES, Source, canonical, ids_of
+from cl_lightning.data.source import TEST_NAMES, Source, canonical, ids_of, split_named_in
 from cl_lightning.errors import InputError, some
 from cl_lightning.tasks.samples import Samples
 
@@ -54,20 +54,36 @@ def _read_split(split: Path, classes: list[str]) -> Samples:
     return Samples(torch.tensor(labels, dtype=torch.long), ids_of(names), images)
 
 
-def read_folders(root: Path, wanted: Collection[str] | None = None) -> Source:
-    """List the images under `root`. With `wanted`, other class folders are not even opened."""
-    top = {name.lower(): path for name, path in _subfolders(root).items()}
+def _find_splits(root: Path) -> tuple[Path | None, Path | None]:
+    """Return the folders of the training and the test classes. For unsplit classes, the first is `root`."""
+    top = list(_subfolders(root).values())
     if not top:
         raise InputError(f"{root} holds no class folders, Parquet files or features (see docs/data.md).")
-    trains = [top[name] for name in TRAIN_NAMES if name in top]
-    tests = [top[name] for name in TEST_NAMES if name in top]
-    # A class may be called "train", as in CIFAR-100. A split holds class folders, and no images of its own.
-    train = next((folder for folder in trains if _subfolders(folder)), None)
-    test = next((folder for folder in tests if _subfolders(folder)), None)
-    if train and tests and not test:
-        raise InputError(f"{tests[-1]} has no class folders. Sort its images into one folder a class, as in {train}.")
-    if not train and len(top) > len(tests):
-        train, test = root, None
+    # A class may be called "train", as in CIFAR-100. A split holds class folders, so it has to have subfolders.
+    named = {path: split for path in top if (split := split_named_in(path.name))}
+    splits = {
+        split: path for path, split in sorted(named.items(), key=lambda item: -len(item[0].name)) if _subfolders(path)
+    }
+    train, test = splits.get("train"), next((splits[name] for name in TEST_NAMES if name in splits), None)
+    others = [path.name for path in top if path not in (train, test) and named.get(path) not in TEST_NAMES]
+    if train and test:
+        if others:
+            log.warning("Using %s and %s, and leaving out %s beside them.", train, test, some(others))
+        return train, test
+    if train and others:
+        raise InputError(
+            f"{root} is ambiguous. If {train.name!r} is the training split, pass it as --data.root, or name the test "
+            f"split `test`. If it is a class like {some(others)}, move its images out of its subfolders."
+        )
+    if train and len(top) > 1:
+        flat = next(path for path in top if path != train)
+        raise InputError(f"{flat} has no class folders. Sort its images into one folder a class, as in {train}.")
+    return (root, None) if others or not (train or test) else (train, test)
+
+
+def read_folders(root: Path, wanted: Collection[str] | None = None) -> Source:
+    """List the images under `root`. With `wanted`, other class folders are not even opened."""
+    train, test = _find_splits(root)
 
     def classes_in(split: Path | None) -> list[str]:
         return [name for name in _subfolders(split) if wanted is None or name in wanted] if split else []

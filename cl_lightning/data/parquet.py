@@ -1,7 +1,6 @@
 """Parquet files in the Hugging Face image layout: `train-*.parquet`, with an image column and a label column."""
 
 import json
-import re
 import threading
 from dataclasses import dataclass
 from functools import lru_cache
@@ -13,7 +12,7 @@ import torch
 from PIL import Image
 
 from cl_lightning.data.images import decode
-from cl_lightning.data.source import TEST_NAMES, TRAIN_NAMES, Source, numbered
+from cl_lightning.data.source import TEST_NAMES, Source, numbered, split_named_in
 from cl_lightning.errors import InputError, blame, some
 from cl_lightning.tasks.samples import Samples
 
@@ -96,13 +95,13 @@ def _read_split(split: str, paths: list[Path], label_of: dict[str, int]) -> Samp
 
 def read_parquet(root: Path) -> Source:
     """Read the labels, and leave the images in their files."""
-    by_split: dict[str, list[Path]] = {}
+    by_split: dict[str | None, list[Path]] = {}
     for path in parquet_files(root):
-        words = re.findall("[a-z]+", path.relative_to(root).as_posix().lower())
-        split = next((word for word in reversed(words) if word in TRAIN_NAMES + TEST_NAMES), "train")
-        by_split.setdefault("train" if split in TRAIN_NAMES else split, []).append(path)
+        by_split.setdefault(split_named_in(path.relative_to(root).as_posix()), []).append(path)
+    if None in by_split and len(by_split) > 1:
+        raise InputError(f"{by_split[None][0]} is of no known split. Put `train` or `test` in its name, or move it.")
     label_of: dict[str, int] = {}
-    train = _read_split("train", by_split.get("train", []), label_of)
+    train = _read_split("train", by_split.get("train") or by_split.get(None, []), label_of)
     tests = (_read_split("test", by_split.get(name, []), label_of) for name in TEST_NAMES)
     test = next(filter(None, tests), None)
     return Source(list(label_of), train or numbered("train", torch.empty(0), []), test)

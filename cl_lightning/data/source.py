@@ -1,5 +1,6 @@
 """What every source returns."""
 
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from cl_lightning.tasks.samples import FeatureOrigin, ImageRef, Samples
 from cl_lightning.tasks.seeding import stable_hash
 
 TRAIN_NAMES = ("train", "training")
-TEST_NAMES = ("test", "testing", "val", "valid", "validation")  # the first that has labels is scored
+TEST_NAMES = ("test", "testing", "val", "valid", "validation", "eval", "dev")  # the first that has labels is scored
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,12 @@ class Source:
 
         test = None if self.test is None else renumber(self.test)
         return Source(list(names), renumber(self.train), test, self.origin)
+
+
+def split_named_in(name: str) -> str | None:
+    """Return `train` or one of `TEST_NAMES`, if a word of `name` says so, as in `seg_test` or `val-0.parquet`."""
+    words = [word for word in re.findall("[a-z]+", name.lower()) if word in TRAIN_NAMES + TEST_NAMES]
+    return None if not words else "train" if words[-1] in TRAIN_NAMES else words[-1]
 
 
 def canonical(name: str) -> str:

@@ -50,6 +50,8 @@ def split_by_list(samples: Samples, path: Path) -> tuple[Samples, Samples]:
         raise InputError(f"{path} must list paths under both a line `train` and a line `test`.")
     if both := sorted(set(train) & set(test)):
         raise InputError(f"{path} lists images under both `train` and `test`: {some(both)}.")
+    if len(samples.ids.unique()) < len(samples):
+        raise InputError(f"{path} cannot tell the images apart: the data's own splits have paths in common.")
     known = torch.isin(ids_of(train + test), samples.ids).tolist()
     if absent := [name for name, is_known in zip(train + test, known, strict=True) if not is_known]:
         raise InputError(f"{path} lists images that the data lacks: {some(absent)}.")

@@ -3,6 +3,7 @@
 import pickle
 from pathlib import Path
 from typing import Any
+from zipfile import is_zipfile
 
 import torch
 from lightning.pytorch.plugins import TorchCheckpointIO
@@ -15,10 +16,13 @@ FORMAT_VERSION = 1
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
     """Read tensors and builtins only, so that no file can run code."""
-    with blame(f"cannot read the checkpoint {path}", OSError, EOFError, RuntimeError, pickle.UnpicklingError):
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    with blame(f"cannot read the checkpoint {path}", OSError, EOFError, RuntimeError):
+        try:
+            checkpoint = torch.load(path, map_location="cpu", weights_only=True) if is_zipfile(path) else None
+        except pickle.UnpicklingError:  # whose text advises an unsafe load
+            checkpoint = None
     if not isinstance(checkpoint, dict) or "format_version" not in checkpoint:
-        raise InputError(f"{path} is not a checkpoint of cl-lightning.")
+        raise InputError(f"{path} is not a checkpoint of cl-lightning, or is damaged.")
     check_format(path, checkpoint["format_version"], FORMAT_VERSION)
     return checkpoint
 

@@ -3,15 +3,28 @@
 from collections.abc import Iterator, Sequence
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import yaml
 
-from cl_lightning.errors import InputError, blame, suggest
+from cl_lightning.benchmarks import BenchmarkName
+from cl_lightning.errors import InputError, blame, some, suggest
 from cl_lightning.files import read_text
 
 BUNDLED = Path(str(files("cl_lightning.configs")))
 Settings = dict[str, Any]
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, whose first value would be lost, and skips a key with nothing after it."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
+        names = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in names[:index]:
+                raise yaml.YAMLError(f"line {key.start_mark.line + 1} repeats the key {key.value!r}")
+        node.value = [(key, value) for key, value in node.value if not (value.tag.endswith("null") and not value.value)]
+        return super().construct_mapping(node, deep)
 
 
 def bundled() -> dict[str, str]:
@@ -32,7 +45,7 @@ def find(name: str, beside: Path = Path(), but: Sequence[Path] = ()) -> Path:
 
 def _layers(path: Path, children: tuple[Path, ...] = ()) -> Iterator[Settings]:
     with blame(f"{path} is not valid YAML", yaml.YAMLError):
-        settings = yaml.safe_load(read_text(path)) or {}
+        settings = yaml.load(read_text(path), _Loader) or {}
     if not isinstance(settings, dict):
         raise InputError(f"{path} must hold `key: value` settings.")
     bases = settings.pop("extends", None) or []
@@ -45,27 +58,47 @@ def merge(base: Any, overlay: Any) -> Any:
     """Merge mappings key by key. Anything else is replaced, and so is a class that the overlay swaps for another."""
     if not isinstance(base, dict) or not isinstance(overlay, dict):
         return overlay
-    if "class_path" in base and overlay.get("class_path", base["class_path"]) != base["class_path"]:
-        return overlay
+    if "class_path" in base and "class_path" in overlay:
+        if not f".{base['class_path']}".endswith(f".{overlay['class_path']}"):  # a bare name is the same class
+            return overlay
+        overlay = overlay | {"class_path": base["class_path"]}
     if "class_path" in base and not overlay.keys() & {"class_path", "init_args"}:
         overlay = {"init_args": overlay}  # as on the command line, `init_args` may be left out
     return base | {key: merge(base.get(key), value) for key, value in overlay.items()}
+
+
+def _apply(merged: Settings, layer: Settings, name: str) -> Settings:
+    """Merge one layer in, and refuse the mistakes that would otherwise change nothing."""
+    known, named = merged.get("mechanisms", {}), layer.get("mechanisms", {})
+    if not isinstance(named, dict):
+        raise InputError(f"{name}: `mechanisms` must map a name to each mechanism, or to null to switch it off.")
+    for key, value in named.items():
+        if value is None and key not in known and (hint := suggest(key, known)):
+            raise InputError(f"{name} switches off {key!r}, but there is no such mechanism.{hint}")
+        if isinstance(value, dict) and "class_path" not in value and not known.get(key):
+            raise InputError(
+                f"{name} changes the mechanism {key!r}, which the configs before it lack or switch off. "
+                f"Reorder them, or give it a class_path.{suggest(key, known.keys() - {key})}"
+            )
+    return merge(merged, layer)
 
 
 def load(names: Sequence[str]) -> Settings:
     """Merge configs in order, each after those that it `extends` and before its own part `for_benchmark`."""
     merged: Settings = {}
     for name in names:
-        for layer in _layers(find(name)):
+        layers = list(_layers(find(name)))
+        if not merged and not any("class_path" in flatten(layer.get("model")) for layer in layers):
+            raise InputError(
+                f"{name} is an overlay: it names no model. Put it after an experiment such as --config digits.yaml, "
+                "or give it a line `extends: digits.yaml`."
+            )
+        for layer in layers:
             special = layer.pop("for_benchmark", {})
-            merged = merge(merged, layer)
-            with blame(f"{name}: `data` and `for_benchmark` must be mappings", AttributeError, TypeError):
-                merged = merge(merged, special.get(merged.get("data", {}).get("benchmark"), {}))
-    if not isinstance(merged.get("model"), dict) or "class_path" not in merged["model"]:
-        raise InputError(
-            f"{names[0]} is an overlay: it names no model. Put it after an experiment such as --config digits.yaml, "
-            "or give it a line `extends: digits.yaml`."
-        )
+            if not isinstance(special, dict) or special.keys() - set(get_args(BenchmarkName)):
+                raise InputError(f"{name}: the keys of `for_benchmark` must be among {some(get_args(BenchmarkName))}.")
+            merged = _apply(merged, layer, name)
+            merged = _apply(merged, special.get(flatten(merged).get("data.benchmark"), {}), name)
     return merged
 
 

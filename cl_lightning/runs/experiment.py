@@ -16,7 +16,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
 from cl_lightning.data import TaskDataModule
-from cl_lightning.errors import InputError, blame
+from cl_lightning.errors import InputError, blame, suggest
 from cl_lightning.runs.config import Settings
 from cl_lightning.tasks import Mechanism, TaskModule
 from cl_lightning.tasks.loop import TRAINER_SETTINGS
@@ -34,6 +34,15 @@ def _quieten_lightning() -> None:
     warnings.filterwarnings("ignore", ".*LeafSpec", module="lightning")  # PyTorch's notice to Lightning
 
 
+def _gist(message: str) -> str:
+    """Keep the key and the causes of jsonargparse's error, which is a tree of every type that it tried."""
+    key = ".".join(re.findall(r'Parser key "(.*)":', message))
+    scaffolding = "Parser key|Does not validate|Subtypes:|Errors:|Problem with given|Given value|.*'NoneType'"
+    lines = (line.lstrip(" -") for line in message.splitlines())
+    causes = "; ".join(dict.fromkeys(line for line in lines if not re.match(scaffolding, line)))
+    return f"bad setting {key}".strip() + f": {causes}"
+
+
 class Experiment(LightningCLI):
     """Parses merged `settings` and the `flags` that override them. `resolved` is the outcome, with all defaults."""
 
@@ -42,10 +51,9 @@ class Experiment(LightningCLI):
 
     def __init__(self, verb: str, settings: Settings, flags: Sequence[str] = ()) -> None:
         _quieten_lightning()
-        if not isinstance(named := settings.get("mechanisms", {}), dict):
-            raise InputError("`mechanisms` must map a name to each mechanism, or to null to switch it off.")
+        self._configured = list(settings.get("mechanisms", {}))
         flagged = (match[1] for flag in flags if (match := re.match(r"--mechanisms\.(\w+)", flag)))
-        self._names = list(dict.fromkeys([*named, *flagged]))
+        self._names = list(dict.fromkeys([*self._configured, *flagged]))
         self._arguments = ["--config", json.dumps(settings, default=str, ensure_ascii=False), *flags]
         super().__init__(
             TaskModule,
@@ -70,16 +78,21 @@ class Experiment(LightningCLI):
             parser.add_argument(f"--mechanisms.{name}", type=Mechanism | None, help="A mechanism, or null for none.")
 
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
-        with blame("bad setting", argparse.ArgumentError):
+        try:
             self.config = parser.parse_args(self._arguments)
+        except argparse.ArgumentError as error:
+            raise InputError(_gist(str(error))) from error
+        for name in self._names[len(self._configured) :]:
+            if self.config.mechanisms[name] is None:
+                raise InputError(f"There is no mechanism {name!r} to switch off.{suggest(name, self._configured)}")
         for key, value in FIXED.items():
             if self.config.trainer[key] != value:
                 raise InputError(
                     f"--trainer.{key} cannot be set: each task must run to its end and be scored and saved. "
                     "For a shorter run, lower --model.epochs or --data.images_per_class."
                 )
-        if self.config.seed_everything is False:
-            raise InputError("--seed_everything must be a number, or true to draw one.")
+        if self.config.seed_everything is False or self.config.seed_everything not in range(2**32):
+            raise InputError("--seed_everything must be a number from 0 to 4294967295, or true to draw one.")
         for key in ("root", "split_file"):  # so that the run can be tested from any folder
             if self.config.data[key] is not None:
                 self.config.data[key] = self.config.data[key].expanduser().absolute()

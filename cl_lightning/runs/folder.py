@@ -11,7 +11,7 @@ from lightning import LightningModule, Trainer
 
 from cl_lightning.callbacks.task_metrics import TaskMetrics
 from cl_lightning.errors import InputError, blame, some
-from cl_lightning.files import replacing
+from cl_lightning.files import read_text, replacing
 from cl_lightning.runs import results
 from cl_lightning.runs.checkpoint import read_checkpoint
 from cl_lightning.runs.config import Settings, flatten
@@ -21,13 +21,8 @@ CHECKPOINT = "last.ckpt"
 SAVE_EVERY_SECONDS = 60.0
 WORK_PER_SAVE = 30  # a checkpoint grows with the classes, so its cost is held to a share of the run
 # The Trainer's settings that change what is learnt. The others may differ when a run resumes.
-LEARNING = (
-    "precision",
-    "accumulate_grad_batches",
-    "gradient_clip_val",
-    "gradient_clip_algorithm",
-    "limit_train_batches",
-)
+LEARNING = ("precision", "accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm")
+CONFIG_HEADER = "# The resolved settings of this run.\n"
 
 
 def differences(saved: Settings, given: Settings) -> list[str]:
@@ -67,6 +62,8 @@ class RunFolder(Mechanism[TaskModule]):
         if not (self.path / CHECKPOINT).exists():
             if (self.path / "results.json").exists():
                 raise InputError(f"{self.path} holds results but no {CHECKPOINT}. Pass another --run_dir.")
+            if (self.path / "config.yaml").exists() and CONFIG_HEADER not in read_text(self.path / "config.yaml"):
+                raise InputError(f"A run would overwrite {self.path / 'config.yaml'}. Pass another --run_dir.")
             return None, 0
         checkpoint = read_checkpoint(self.path / CHECKPOINT)
         if keys := differences(checkpoint["settings"], self.settings):
@@ -82,7 +79,7 @@ class RunFolder(Mechanism[TaskModule]):
         self._module = module
         if self.results:
             SameModel(self.path, self.results).on_build(module)
-            if self.results["provenance"]["split_hash"] != module.data.description["split_hash"]:
+            if self.results["provenance"]["split_hash"] != module.data.describe()["split_hash"]:
                 raise InputError(f"The images have changed since {self.path} began. Pass another --run_dir.")
         if module.trainer.is_global_zero:
             with blame(f"cannot write to {self.path}", OSError):
@@ -95,7 +92,7 @@ class RunFolder(Mechanism[TaskModule]):
         self._lock.release()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._write("config.yaml", yaml.safe_dump(self.settings, sort_keys=False, allow_unicode=True))
+        self._write("config.yaml", CONFIG_HEADER + yaml.safe_dump(self.settings, sort_keys=False, allow_unicode=True))
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         tasks_done, since = len(self.metrics.matrix), time.monotonic() - self._saved_at

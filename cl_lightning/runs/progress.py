@@ -1,13 +1,14 @@
 """The progress bar."""
 
 import sys
-from typing import cast
+from typing import Any, cast
 
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm import tqdm
 
 from cl_lightning.callbacks.task_metrics import TaskMetrics
+from cl_lightning.errors import some
 from cl_lightning.runs.results import percent
 from cl_lightning.tasks import TaskModule
 from cl_lightning.tasks.loop import LeanCallback, epoch_index
@@ -26,6 +27,14 @@ class TaskProgress(LeanCallback, ProgressBar):
 
     def enable(self) -> None:
         self._is_enabled = True
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Say what was found, before the long work."""
+        super().setup(trainer, pl_module, stage)
+        if self._is_enabled:
+            data = cast(Any, trainer).datamodule
+            classes, images = data.scenario.classes, f"{len(data.train):,} training and {len(data.scored):,} scored"
+            print(f"{images} images of {len(classes)} classes: {some(classes)}", file=sys.stderr)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._module = cast(TaskModule, pl_module)

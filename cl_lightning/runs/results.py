@@ -27,7 +27,7 @@ def collect(module: TaskModule, metrics: TaskMetrics, seconds: float) -> Results
         **metrics.summary(),
         "provenance": {
             "weights": module.describe(),
-            **module.data.description,
+            **module.data.describe(),
             "seed": module.seed,
             "exemplars": sum(mechanism.exemplars for mechanism in module.mechanisms),
             "versions": {"python": platform.python_version()} | {name: version(name) for name in PACKAGES},
@@ -60,11 +60,12 @@ def table(results: Results) -> str:
     return f"{tabulate(rows, headers, floatfmt='.2f', missingval='-')}\n\n{summary}   ({scored})"
 
 
-def comparison(metrics: TaskMetrics, reported: Results) -> str:
+def comparison(metrics: TaskMetrics, reported: Results, scored_on: str, is_own_data: bool) -> str:
     """Set a new scoring of the final model beside the one that its run reported."""
     columns = (reported["task_sizes"], metrics.counts, metrics.matrix[-1], reported["accuracy_matrix"][-1])
     rows = [[task, *values] for task, values in enumerate(zip(*columns, strict=True), start=1)]
     grid = tabulate(rows, ["Task", "Classes", "Images", "Now", "Reported"], floatfmt=".2f", missingval="-")
     now = metrics.summary()
     last, aa = percent(now["last"]), percent(now["aa"])
-    return f"{grid}\n\nLast {last}   AA {aa}   (reported: Last {percent(reported['last'])})"
+    images = f"{sum(metrics.counts):,} {scored_on} images, {'the' if is_own_data else 'not the'} run's own"
+    return f"{grid}\n\nLast {last}   AA {aa}   (on {images}; it reported Last {percent(reported['last'])})"

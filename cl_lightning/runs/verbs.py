@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
@@ -9,6 +10,7 @@ from typing import Any, cast
 from cl_lightning.callbacks.task_metrics import TaskMetrics
 from cl_lightning.clip import ClipModule
 from cl_lightning.clip.tower import FEATURES
+from cl_lightning.data import TaskDataModule
 from cl_lightning.data.features import feature_files, write_features
 from cl_lightning.errors import InputError, blame
 from cl_lightning.runs import config, results
@@ -49,6 +51,13 @@ def fit(settings: config.Settings, name: str, flags: Sequence[str]) -> results.R
     return folder.results
 
 
+def _has_split(data: TaskDataModule, split_hash: str) -> bool:
+    with suppress(InputError):  # a fault that is not down to the run's own split comes again
+        data.setup("test")
+        return data.describe()["split_hash"] == split_hash
+    return False
+
+
 def test(run: Path, flags: Sequence[str]) -> TaskMetrics:
     path = run if run.is_file() else run / CHECKPOINT
     if not path.is_file():
@@ -57,14 +66,17 @@ def test(run: Path, flags: Sequence[str]) -> TaskMetrics:
     settings, reported = checkpoint["settings"], checkpoint["results"]
     if len(reported["accuracy_matrix"]) < len(reported["task_sizes"]):
         raise InputError(f"{run} has not finished. Run its `fit` command again to go on.")
-    # The run's hardware, loggers and callbacks have no say here.
-    experiment = Experiment("test", settings | {"trainer": {"precision": settings["trainer"]["precision"]}}, flags)
+    settings["trainer"] = {"precision": settings["trainer"]["precision"]}  # its hardware and loggers have no say here
+    experiment = Experiment("test", settings, flags)
+    if not (is_own := _has_split(experiment.datamodule, reported["provenance"]["split_hash"])):
+        settings["data"] |= {"validation_share": None, "images_per_class": None}  # those were for the run's own data
+        experiment = Experiment("test", settings, flags)
     metrics = TaskMetrics()
     callbacks = [metrics, SameModel(run, reported)]
     trainer = experiment.make_trainer(callbacks, plugins=_plugins(experiment), logger=False, enable_progress_bar=False)
     trainer.test(experiment.model, datamodule=experiment.datamodule, ckpt_path=path, verbose=False)
     if trainer.is_global_zero:
-        print(results.comparison(metrics, reported))
+        print(results.comparison(metrics, reported, experiment.datamodule.describe()["scored_on"], is_own))
     return metrics
 
 

@@ -11,6 +11,7 @@ TRAINER_SETTINGS: dict[str, Any] = {
     "max_time": None,
     "fast_dev_run": False,
     "overfit_batches": 0.0,
+    "limit_train_batches": None,
     "limit_val_batches": None,
     "limit_test_batches": None,
     "val_check_interval": None,

@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -43,7 +45,14 @@ def test_no_change_fuses_to_no_change(fusion):
     assert torch.equal(fusion.fuse(weight, weight.clone()), weight)
 
 
-def test_fusion_precedes_scoring_and_spares_the_first_task(features):
+@pytest.mark.parametrize(
+    ("fusion", "fuse"),
+    [
+        (GfmFusion(0.5, 0.9), partial(quantile_fusion, offset=0.5, quantile=0.9)),
+        (RapfFusion(0.3), partial(singular_basis_fusion, offset=0.3)),
+    ],
+)
+def test_fusion_precedes_scoring_and_spares_the_first_task(features, fusion, fuse):
     trained, scored = [], []
 
     class Watch(Mechanism):
@@ -53,8 +62,8 @@ def test_fusion_precedes_scoring_and_spares_the_first_task(features):
         def on_validation_batch_start(self, trainer, module, *_):
             scored.append(module.fmm.general.clone())
 
-    toys.train(features, Watch(), GfmFusion(0.5, 0.9))
+    toys.train(features, Watch(), fusion)
     assert torch.equal(scored[0], trained[0])
     for task in (1, 2):
         assert not torch.equal(scored[task], trained[task])
-        assert torch.equal(scored[task], quantile_fusion(scored[task - 1], trained[task], 0.5, 0.9))
+        assert torch.equal(scored[task], fuse(scored[task - 1], trained[task]))

@@ -53,6 +53,13 @@ def test_a_task_changes_its_own_component_and_no_other(features):
         assert same == [other != task for other in range(3)]
 
 
+def test_the_component_has_its_own_learning_rate(features):
+    hlm = Hlm()
+    toys.train(features, hlm, watch := Watch(hlm), epochs=1, hierarchical_lr=0.25, data={"batch_size": 40})
+    step = (watch.states[-1][2][1] - watch.states[0][2][1]).abs().max()
+    assert step.item() == pytest.approx(0.25, rel=0.01)  # Adam's first step is its learning rate
+
+
 @pytest.mark.parametrize("base", [1, 10])
 def test_merging_keeps_the_function_that_was_trained(features, base):
     hlm = Hlm(base, classes_per_rank=1)

@@ -3,7 +3,7 @@ import torch
 import toys
 from safetensors.torch import load_file
 
-from cl_lightning.callbacks import CentreLoss, HardPairs, SparseLoss
+from cl_lightning.callbacks import CentreLoss, GaussianReplay, HardPairs, SparseLoss
 from cl_lightning.callbacks.centre_loss import centre_loss
 from cl_lightning.callbacks.hard_pairs import hard_pairs, hinge
 from cl_lightning.callbacks.sparse_loss import sparse_loss
@@ -45,6 +45,14 @@ def test_hard_pairs_join_an_old_class_to_a_near_new_one():
 def test_the_hinge_worked_by_hand():
     cosines = torch.tensor([[0.5, 0.1, 0.45], [0.2, 0.9, 0.3], [0.1, 0.0, 0.4]])
     assert hinge(cosines, torch.tensor([[0, 2], [1, 2], [0, 2]]), 0.1).tolist() == pytest.approx([0.05, 0, 0.4])
+
+
+def test_the_hinge_in_a_real_step(tmp_path):
+    root = toys.write_features(tmp_path, classes=4, noise=0)  # so a class's samples are all but its mean
+    module, _ = toys.train(root, GaussianReplay(8), HardPairs(distance=2, margin=1.5), lr=0)
+    cosines = module(load_file(root / "train.safetensors")["features"][::20])[1] / 100
+    expected = [(cosines[old, new] - cosines[old, old] + 1.5).item() for old in (0, 1) for new in (2, 3)]
+    assert module.losses["hard_pairs"].item() == pytest.approx(sum(expected) / 4, abs=2e-3)
 
 
 def test_hard_pairs_need_replay(features):

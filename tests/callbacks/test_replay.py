@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from cl_lightning.callbacks import CentreLoss, GaussianReplay, GfmFusion, HardPairs, Hlm, PriorCorrection, SparseLoss
 from cl_lightning.callbacks.gaussian_replay import replay_labels
 from cl_lightning.callbacks.prior_correction import log_prior
+from cl_lightning.clip.gaussians import fit_gaussian
 from cl_lightning.tasks import Mechanism
 
 
@@ -31,16 +32,25 @@ def test_each_epoch_replays_fresh_samples_of_the_old_classes_only(features):
             return batch
 
     epochs = {}
-    toys.train(features, Recorded(samples=400))
+    toys.train(features, Recorded(samples=400, run_length=5))
     stored = load_file(features / "train.safetensors")
     assert list(epochs) == [(1, 0), (1, 1), (2, 0), (2, 1)]
     assert not torch.isin(epochs[1, 0][0].inputs[:, 0], epochs[1, 1][0].inputs[:, 0]).any()
     for (task, _), batches in epochs.items():
         inputs, labels = torch.cat([b.inputs for b in batches]), torch.cat([b.labels for b in batches])
         assert labels.bincount().tolist() == [200 // task] * (2 * task)
+        assert labels.unique_consecutive(return_counts=True)[1].unique().tolist() == [5]
         for label in range(2 * task):
             real = stored["features"][stored["labels"] == label]
             torch.testing.assert_close(inputs[labels == label].mean(0), real.mean(0), atol=0.25, rtol=0)
+
+
+@pytest.mark.parametrize("shrink", [False, True])
+def test_each_class_keeps_the_gaussian_of_its_own_images(features, shrink):
+    toys.train(features, replay := GaussianReplay(8, shrink=shrink))
+    by_class = load_file(features / "train.safetensors")["features"].split(20)
+    expected = [fit_gaussian(rows, shrink) for rows in by_class]
+    torch.testing.assert_close(list(zip(replay.means, replay.factors, strict=True)), expected)
 
 
 def test_replay_prevents_forgetting(features):

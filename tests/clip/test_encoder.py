@@ -144,6 +144,11 @@ def test_weights_get_their_own_activation_and_preprocessing(model, pretrained, q
     assert "quickgelu" not in asked["name"]
 
 
+def test_a_weights_file_is_named_without_being_there():
+    assert ClipWeights("ViT-B-16", "absent/own.pt").names == {"model": "ViT-B-16", "pretrained": "own.pt"}
+    assert ClipWeights("ViT-B-16", "openai").names == toys.OPENAI
+
+
 class Trap:
     def __reduce__(self):
         return os.mkdir, ("sprung",)

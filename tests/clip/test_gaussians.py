@@ -25,6 +25,8 @@ def test_one_or_two_images_are_enough(rows, shrink):
 
 def test_shrinkage_worked_by_hand():
     assert shrunk(torch.tensor([[2.0, 1.0], [1.0, 4.0]])).tolist() == [[5, 2], [2, 7]]
+    _, factor = fit_gaussian(torch.tensor([[0.0, 0.0], [2.0, 4.0]]), shrink=True)  # of [[2, 4], [4, 8]]
+    np.testing.assert_allclose(factor @ factor.T, [[7, 8], [8, 13]], atol=1e-3)
 
 
 def test_samples_follow_their_own_class():

@@ -41,6 +41,13 @@ def test_features_from_another_encoder_are_refused(features):
         toys.train(features, encoder=ClipEncoder("ViT-B-32"))
 
 
+def test_mixed_precision_trains_and_other_weight_types_are_refused(features, device):
+    trainer = {"accelerator": device.type, "precision": "bf16-mixed"}
+    assert toys.train(features, trainer=trainer)[1].matrix[0][0] > 80
+    with pytest.raises(InputError, match="cannot be 64-true"):
+        toys.train(features, trainer={"precision": 64})
+
+
 def test_names_that_clip_cannot_tell_apart_are_refused(tmp_path, toy_clip):
     with pytest.raises(InputError, match="'sea lion' and 'sea_lion'"):
         toys.train(toys.write_images(tmp_path, ["cat", "sea lion", "sea_lion"], 2), encoder=ClipEncoder(toy_clip))

@@ -31,7 +31,9 @@ def folders_of(data, samples):
     return found
 
 
-@pytest.mark.parametrize(("train", "test"), [("train", "test"), ("Train", "valid"), ("train", "val")])
+@pytest.mark.parametrize(
+    ("train", "test"), [("train", "test"), ("Train", "valid"), ("train", "val"), ("seg_train", "eval set")]
+)
 def test_split_class_folders(tmp_path, train, test):
     toys.write_images(tmp_path / train, ["dog", "cat", "train"], 3)
     toys.write_images(tmp_path / test, ["dog", "train"], 2)
@@ -62,7 +64,7 @@ def test_the_validation_split_comes_out_of_the_training_images(features):
     plain, data = ready(features), ready(features, validation_share=0.25)
     assert data.scored.labels.bincount().tolist() == [5] * 6
     assert sorted((data.train + data.scored).ids.tolist()) == sorted(plain.train.ids.tolist())
-    assert data.description["scored_on"] == "validation"
+    assert data.describe()["scored_on"] == "validation"
 
 
 def test_imagenet_100_is_picked_out_of_a_larger_imagenet(tmp_path):
@@ -87,7 +89,7 @@ def test_imagenet_r_splits_80_20_wherever_it_lies_or_by_a_list(tmp_path):
     data = ready(root, benchmark="imagenet_r")
     assert (data.train.labels.bincount().tolist(), data.scored.labels.bincount().tolist()) == ([4] * 200, [1] * 200)
     moved = root.rename(tmp_path / "elsewhere")
-    assert ready(moved, benchmark="imagenet_r", class_order=3).description == data.description
+    assert ready(moved, benchmark="imagenet_r", class_order=3).describe() == data.describe()
 
     lines = ["train", *(f"{key}/{n}.jpg" for key in ids for n in (0, 1, 2)), "test", *(f"{key}/4.jpg" for key in ids)]
     (tmp_path / "list.txt").write_text("\n".join(lines))
@@ -178,8 +180,13 @@ BAD_ROOTS = {
     "holds no class folders": lambda root: toys.write_images(root, ["."], 2),
     "no training images of 'b'": lambda root: (toys.write_images(root, ["a"], 2) / "b").mkdir(),
     "no image to score on": lambda root: toys.write_images(root, ["a", "b"], 1),
-    "lacks: 'c'": lambda root: toys.write_images(root, ["train/a", "test/a", "test/c"], 1),
+    "lacks: 'c'": lambda root: toys.write_images(root, ["train/a", "train/b", "test/a", "test/c"], 1),
     "val has no class folders": lambda root: toys.write_images(root, ["train/a", "val"], 1),
+    "is ambiguous": lambda root: toys.write_images(root, ["bus", "train/steam", "train/diesel"], 2),
+    "one folder too high": lambda root: toys.write_images(root, ["pets/cat", "pets/dog"], 2),
+    "extra.parquet is of no known split": lambda root: [
+        write_parquet(root / f"{name}.parquet", ["a", "b"]) for name in ("train", "extra")
+    ],
     "does not name its classes": lambda root: write_parquet(root / "train.parquet", [0, 1]),
     "row 1 has no valid label": lambda root: write_parquet(root / "train.parquet", [0, 5], ["a"]),
     "but has 'image', 'kind'": lambda root: write_parquet(root / "train.parquet", ["a"], column="kind"),

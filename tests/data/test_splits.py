@@ -80,6 +80,12 @@ def test_a_bad_split_list_is_refused(tmp_path, text, message):
         split_by_list(samples([2]), tmp_path / "list.txt")
 
 
+def test_a_split_list_cannot_pick_from_splits_that_share_paths(tmp_path):
+    (tmp_path / "list.txt").write_text("train\nc0/0.jpg\ntest\nc0/1.jpg")
+    with pytest.raises(InputError, match="cannot tell the images apart"):
+        split_by_list(samples([2]) + samples([2]), tmp_path / "list.txt")
+
+
 def test_class_orders():
     classes = ["cat", "dog", "eel"]
     assert learning_order(classes, "natural") == [0, 1, 2]

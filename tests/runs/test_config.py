@@ -104,6 +104,17 @@ def test_a_users_config_extends_a_bundled_one_and_flags_win():
     assert (settings["mechanisms.fusion.offset"], settings["mechanisms.fusion.quantile"]) == (0.1, 0.7)
 
 
+def test_a_bare_class_name_or_an_empty_key_loses_no_setting():
+    text = "extends: imnetr_b0inc10\ntrainer:\nmechanisms:\n  fusion: {class_path: GfmFusion}\n  hlm:\n    # base: 2\n"
+    Path("own.yaml").write_text(text)
+    assert resolve("own.yaml") == resolve("imnetr_b0inc10")
+
+
+def test_a_misspelt_flag_cannot_pass_for_an_ablation():
+    with pytest.raises(InputError, match="Did you mean centre"):
+        resolve("digits", flags=["--mechanisms.center", "null"])
+
+
 def test_the_saved_config_repeats_the_run(features, run, tmp_path):
     first = toys.fit(features, run, "--seed_everything=5", configs=["rapf"])
     assert yaml.safe_load((run / "config.yaml").read_text())["seed_everything"] == 5
@@ -125,6 +136,14 @@ def test_the_saved_config_repeats_the_run(features, run, tmp_path):
         ("extends: digits\nmodel: {prompt: a cat}", "must hold {name}"),
         ("extends: digits\nmechanisms: [a]", "must map a name"),
         ("extends: zero_shot", "is an overlay"),
+        ("extends: digits\nmodel: {epochs: 0}", "^bad setting model.epochs: Not of type PositiveInt[^;]*$"),
+        ("extends: digits\nmodel: {epoch: 3}", "^bad setting model: Option 'epoch' is not accepted$"),
+        ("extends: digits\nmodel: {lr: 1}\nmodel: {epochs: 2}", "line 3 repeats the key 'model'"),
+        ("extends: digits\nmechanisms: {center: null}", "Did you mean centre"),
+        ("extends: [digits, no_hlm, hdsd_as_printed]", "'hlm', which the configs before it lack or switch off"),
+        ("extends: digits\nfor_benchmark: {imnetr: {}}", "must be among"),
+        ("extends: digits\nseed_everything: -1", "from 0 to"),
+        ("extends: digits\ntrainer: {limit_train_batches: 0}", "cannot be set"),
     ],
 )
 def test_a_bad_config_is_refused(text, message):

@@ -52,8 +52,10 @@ def test_the_seed_decides_the_run(features, tmp_path):
 
 @pytest.mark.parametrize("overlay", [(), ("rapf",)])
 @pytest.mark.parametrize(("batch_size", "step"), [(16, 4), (16, 9), (16, 13), (16, 26), (100, 3), (100, 5)])
-def test_an_interrupted_run_goes_on_to_the_same_weights(features, tmp_path, monkeypatch, overlay, batch_size, step):
-    flags = (f"--data.batch_size={batch_size}", "--model.milestones=[1,2]", "--trainer.log_every_n_steps=1")
+def test_an_interrupted_run_goes_on_to_the_same_weights(
+    features, tmp_path, monkeypatch, overlay, batch_size, step, device
+):
+    flags = (f"--data.batch_size={batch_size}", "--model.milestones=[1,2]", f"--trainer.accelerator={device.type}")
     expected = toys.fit(features, tmp_path / "whole", *flags, configs=overlay)
     monkeypatch.setattr(folder, "SAVE_EVERY_SECONDS", 0)
     training_step, steps = TaskModule.training_step, []
@@ -89,6 +91,15 @@ def test_other_settings_or_images_never_touch_a_run(features, run):
     with pytest.raises(SystemExit, match="images have changed"):
         toys.fit(toys.write_features(features, train=21), run)
     assert {path: path.read_bytes() for path in before} == before
+
+
+def test_a_users_own_config_is_not_overwritten(features, run):
+    run.mkdir()
+    (run / "config.yaml").write_text("extends: digits.yaml")
+    with pytest.raises(SystemExit, match="would overwrite"):
+        toys.fit(features, run)
+    with pytest.raises(SystemExit, match="not a checkpoint"):
+        main(["test", str(run / "config.yaml")])
 
 
 def test_a_run_folder_takes_one_run_at_a_time(features, run):
@@ -128,7 +139,7 @@ class Trap:
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(Trap(), "cannot read"), ({"a": 1}, "not a checkpoint"), ({"format_version": 2}, "upgrade")],
+    [(Trap(), "not a checkpoint"), ({"a": 1}, "not a checkpoint"), ({"format_version": 2}, "upgrade")],
 )
 def test_a_foreign_checkpoint_is_refused_and_runs_no_code(run, content, message):
     run.mkdir()
