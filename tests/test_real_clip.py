@@ -5,10 +5,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 import toys
+from PIL import Image
 from safetensors.torch import load_file
+from torchvision.transforms.functional import pil_to_tensor
 
 from cl_lightning.cli import main
 from cl_lightning.clip import ClipEncoder
+from cl_lightning.clip.tower import build_tower
 from cl_lightning.data import TaskDataModule
 from cl_lightning.data.images import FileImage
 from cl_lightning.errors import InputError
@@ -34,6 +37,16 @@ def test_the_tuned_encoder_matches_open_clip_and_knows_a_flower(tmp_path, device
     with torch.no_grad():
         expected = model.eval().encode_image(torch.stack(list(map(transform, pictures))))
     assert F.cosine_similarity(found, expected).min() > 0.998
+
+
+def test_bfloat16_stays_close_on_a_smooth_image():
+    smooth = toys.photograph(2, size=(8, 8)).resize((224, 224), Image.Resampling.BICUBIC)
+    pixels, cpu = pil_to_tensor(smooth)[None], torch.device("cpu")
+    exact, rounded = (
+        build_tower(ClipEncoder().weights.load().visual, dtype, cpu)(pixels)["features"]
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    assert F.cosine_similarity(exact, rounded).item() > 0.9998
 
 
 def test_the_demo_learns_the_digits(run):

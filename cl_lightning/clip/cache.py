@@ -15,7 +15,7 @@ from cl_lightning.errors import blame
 from cl_lightning.files import cache_folder
 
 FORMAT_VERSION = 1  # also counts changes to decoding, which change the features
-WRITE_EVERY_SECONDS = 2.0  # waiting for the disk after every batch would halve a GPU's speed
+WRITE_EVERY_SECONDS = 2.0  # each write waits for the disk, and a GPU makes dozens of batches a second
 
 
 class FeatureCache:

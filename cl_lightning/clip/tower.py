@@ -89,12 +89,12 @@ class Tower:
             if name != FEATURES and not (match and int(match[1]) <= self.depth):
                 blocks = f", or class_n, mean_n or patches_n for n up to {self.depth}" if self.depth else ""
                 raise InputError(f"This encoder has no output {name!r}: ask for {FEATURES}{blocks}.")
-        found = self.run((pixels.to(self.device, non_blocking=True) - self.mean) / self.std, outputs)
+        found = self.run(pixels.to(self.device, non_blocking=True), outputs)
         return {name: found[name].float() for name in outputs}
 
-    def run(self, images: Tensor, outputs: Sequence[str]) -> dict[str, Tensor]:
+    def run(self, pixels: Tensor, outputs: Sequence[str]) -> dict[str, Tensor]:
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            found = self.visual(images)
+            found = self.visual((pixels - self.mean) / self.std)
         return {FEATURES: found[0] if isinstance(found, tuple) else found}
 
 
@@ -106,8 +106,10 @@ class TunedViT(Tower):
         # bfloat16 has too few digits to add a dozen blocks' outputs up. Half precision has enough.
         self.stream = torch.float32 if dtype == torch.bfloat16 else dtype
         self.vit = visual
-        patch_weight = visual.conv1.weight.flatten(1)
-        self.embed = Dense(patch_weight, patch_weight.new_zeros(len(patch_weight)), dtype)
+        # Rounding normalised pixels to bfloat16 adds noise that smooth images suffer from, more than from all later
+        # rounding together. (pixel − 128) / 64 is exact in every type, so the rest of the normalisation is folded in.
+        weight = visual.conv1.weight / self.std
+        self.embed = Dense(64 * weight.flatten(1), (weight * (128 - self.mean)).sum((1, 2, 3)), dtype)
         self.blocks = [Block(block, dtype, self.stream) for block in visual.transformer.resblocks]
         self.depth = len(self.blocks)
         del visual.transformer  # its float32 weights would only take memory
@@ -123,10 +125,10 @@ class TunedViT(Tower):
             and getattr(block.mlp.gelu, "approximate", "none") == "none"
         )
 
-    def run(self, images: Tensor, outputs: Sequence[str]) -> dict[str, Tensor]:
+    def run(self, pixels: Tensor, outputs: Sequence[str]) -> dict[str, Tensor]:
         vit, (height, width) = self.vit, self.vit.patch_size
-        patches = images.unfold(2, height, height).unfold(3, width, width).permute(0, 2, 3, 1, 4, 5)
-        x = self.embed(patches.flatten(3).flatten(1, 2))
+        patches = pixels.unfold(2, height, height).unfold(3, width, width).permute(0, 2, 3, 1, 4, 5)
+        x = self.embed(patches.flatten(3).flatten(1, 2).to(self.dtype).sub_(128).div_(64))
         x = torch.cat([vit.class_embedding.expand(len(x), 1, -1), x], dim=1)
         x = vit.ln_pre(x.add_(vit.positional_embedding)).to(self.stream)
         needs_patches = vit.pool_type != "tok" or {f"mean_{self.depth}", f"patches_{self.depth}"} & set(outputs)

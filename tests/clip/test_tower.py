@@ -41,7 +41,7 @@ def test_files_encode_as_in_open_clip(tmp_path, name, device):
     )
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("quick_gelu", [True, False])
 @pytest.mark.parametrize("outputs", [("class_1", "mean_2", "class_3", "features"), ("patches_1", "mean_3", "features")])
 def test_inner_tokens_are_those_of_open_clip(tmp_path, outputs, quick_gelu, dtype):
