@@ -1,0 +1,1 @@
+"""The operations of Vision Mamba and Inf-SSM."""

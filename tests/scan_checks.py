@@ -1,0 +1,65 @@
+"""Checks of a scan against float64. Run as a script, it checks the Triton kernels without a GPU."""
+
+import sys
+
+import torch
+
+from cl_lightning.vim.scan import mean_decay, ops, selective_scan
+
+SHAPES = [(1, 1, 1, 1), (2, 19, 37, 5), (1, 9, 130, 16)]  # batch, L, E, N
+
+
+def inputs(shape, steepness=1.0, device="cpu"):
+    """Return u, delta, A, B, C and D. `steepness` scales |ΔA|, which is 0.001 to 10 without it."""
+    (batch, length, channels, states), generator = shape, torch.Generator().manual_seed(sum(shape))
+    u, B, C = (torch.randn(batch, length, width, generator=generator) for width in (channels, states, states))
+    delta = 10 ** (3 * torch.rand(u.shape, generator=generator) - 3)
+    A = -steepness * 10 ** torch.rand(channels, states, generator=generator)
+    return [x.to(device) for x in (u, delta, A, B, C, torch.randn(channels, generator=generator))]
+
+
+def check(operation, tensors, tolerance=1e-4, **options):
+    """Compare the value and every gradient with float64's, relative to the largest of each."""
+
+    def run(tensors):
+        tensors = [x.detach().requires_grad_() for x in tensors]
+        y = operation(*tensors, **options)
+        weights = torch.randint(-8, 8, y.shape, generator=torch.Generator().manual_seed(0)) / 8
+        return y, *torch.autograd.grad(y, tensors, weights.to(y))
+
+    for index, (found, exact) in enumerate(zip(run(tensors), run([x.cpu().double() for x in tensors]), strict=True)):
+        error = (found.cpu().double() - exact).abs().max()
+        assert error <= tolerance * exact.abs().max() + 1e-12, f"output {index} is off by {error:.1e}"
+
+
+def check_both(shape, steepness, reverse, device="cpu"):
+    tensors = inputs(shape, steepness, device)
+    check(selective_scan, tensors, reverse=reverse)
+    check(mean_decay, tensors[1:3])
+
+
+def interpret():
+    from cl_lightning.vim.scan import triton_kernels
+
+    ops.kernels_for = lambda device_type: triton_kernels
+    for shape, steepness, reverse in zip(SHAPES, (1, 1, 300), (False, True, False), strict=True):
+        check_both(shape, steepness, reverse)
+    check(mean_decay, inputs((3, 23, 3, 2))[1:3])  # more rows than one program takes
+
+
+def compile_for(architecture):
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from cl_lightning.vim.scan import triton_kernels as module
+
+    constants = {"REVERSE": True, "TILE": module.TILE, "STATES": 16, "CHUNK": module.CHUNK, "ROWS": 8}
+    for kernel in (module._scan_forward, module._scan_backward, module._decay_forward, module._decay_backward):
+        kinds = dict.fromkeys("LENR", "i32") | dict.fromkeys(constants, "constexpr")
+        signature = {name: kinds.get(name, "*fp32") for name in kernel.arg_names}
+        source = triton.compiler.ASTSource(kernel, signature, {k: v for k, v in constants.items() if k in signature})
+        assert triton.compile(source, GPUTarget("cuda", architecture, 32), {"num_warps": 1}).asm["cubin"]
+
+
+if __name__ == "__main__":
+    interpret() if sys.argv[1] == "interpret" else compile_for(int(sys.argv[1]))
