@@ -61,9 +61,8 @@ def _find_splits(root: Path) -> tuple[Path | None, Path | None]:
         raise InputError(f"{root} holds no class folders, Parquet files or features (see docs/data.md).")
     # A class may be called "train", as in CIFAR-100. A split holds class folders, so it has to have subfolders.
     named = {path: split for path in top if (split := split_named_in(path.name))}
-    splits = {
-        split: path for path, split in sorted(named.items(), key=lambda item: -len(item[0].name)) if _subfolders(path)
-    }
+    by_length = sorted(named, key=lambda path: len(path.name), reverse=True)  # so `train` wins over `train_extra`
+    splits = {named[path]: path for path in by_length if _subfolders(path)}
     train, test = splits.get("train"), next((splits[name] for name in TEST_NAMES if name in splits), None)
     others = [path.name for path in top if path not in (train, test) and named.get(path) not in TEST_NAMES]
     if train and test:
