@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,13 @@ SHARED = Path(__file__).parents[2] / "shared"
 WIDTH = 16
 OPENAI = {"model": "ViT-B-16-quickgelu", "pretrained": "openai"}
 VISION = {"image_size": 32, "layers": 3, "width": 32, "head_width": 16, "patch_size": 8}
+
+
+class Trap:
+    """Makes a folder called `sprung` if it is unpickled."""
+
+    def __reduce__(self):
+        return os.mkdir, ("sprung",)
 
 
 def write_clip(folder, quick_gelu=True, seed=0, preprocess=None, **vision):

@@ -122,7 +122,7 @@ class ClipEncoder:
                 stack.enter_context(cache)
             for batch in batches:
                 for name, vectors in batch.outputs.items():
-                    if not np.isfinite(vectors.cpu().numpy()).all():  # PyTorch's threads would fight the decoders
+                    if not np.isfinite(vectors.cpu().numpy()).all():  # on one thread: the decoders have the cores
                         raise InputError("The encoder's output is not finite. Try --model.encoder.precision float32.")
                     caches[name].put([keys[row] for row in batch.rows], vectors)
                 faults += batch.faults

@@ -110,7 +110,8 @@ class ClipModule(TaskModule):
 
 def _check_distinct(classes: Sequence[str], text: Tensor) -> None:
     """Refuse classes whose prompts CLIP reads alike, since one of them could never be predicted."""
-    for first, second in ((text @ text.T).triu(1) > 1 - 1e-6).nonzero().tolist():
+    if alike := ((text @ text.T).triu(1) > 1 - 1e-6).nonzero().tolist():
+        first, second = alike[0]
         raise InputError(
             f"CLIP reads the class names {classes[first]!r} and {classes[second]!r} as the same text. Rename one."
         )

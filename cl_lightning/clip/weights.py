@@ -50,6 +50,11 @@ class ClipWeights:
     def _published(self) -> dict[str, Any]:
         return open_clip.get_pretrained_cfg(self._architecture, self.pretrained)
 
+    @property
+    def _quick_gelu(self) -> bool:
+        """Published weights have their activation on record. For a file, the model's name gives it."""
+        return self._published.get("quick_gelu", False) if self._published else self.model.endswith("-quickgelu")
+
     @cached_property
     def _recipe(self) -> dict[str, Any]:
         """open_clip's record of how the weights were trained, and where they are."""
@@ -64,9 +69,8 @@ class ClipWeights:
             raise InputError(
                 f"{self.pretrained!r} is neither a file nor published weights of {self.model} ({', '.join(tags)})."
             )
-        # A file says nothing of its training. The model's name gives the activation, and the first published
-        # weights with that activation give the preprocessing.
-        quick = self.model.endswith("-quickgelu")
+        # A file says nothing of its training. The first published weights with its activation give the preprocessing.
+        quick = self._quick_gelu
         recipes = (open_clip.get_pretrained_cfg(self._architecture, tag) for tag in tags)
         alike: dict[str, Any] = next((recipe for recipe in recipes if recipe.get("quick_gelu", False) == quick), {})
         return alike | {"quick_gelu": quick, "file": self.pretrained}
@@ -79,8 +83,8 @@ class ClipWeights:
         elif self._is_repository:
             names = {"model": self.model, "pretrained": ""}
         else:
-            quick = self._published.get("quick_gelu") if self._published else self.model.endswith("-quickgelu")
-            names = {"model": self._architecture + "-quickgelu" * bool(quick), "pretrained": Path(self.pretrained).name}
+            model = f"{self._architecture}-quickgelu" if self._quick_gelu else self._architecture
+            names = {"model": model, "pretrained": Path(self.pretrained).name}
         return names | ({"image_size": str(self.image_size)} if self.image_size else {})
 
     @cached_property

@@ -1,5 +1,4 @@
 import contextlib
-import os
 import shutil
 import sqlite3
 from pathlib import Path
@@ -149,11 +148,6 @@ def test_a_weights_file_is_named_without_being_there():
     assert ClipWeights("ViT-B-16", "openai").names == toys.OPENAI
 
 
-class Trap:
-    def __reduce__(self):
-        return os.mkdir, ("sprung",)
-
-
 @pytest.mark.parametrize(
     ("model", "pretrained", "message"),
     [
@@ -164,7 +158,7 @@ class Trap:
     ],
 )
 def test_bad_weights_are_refused_and_run_no_code(model, pretrained, message):
-    torch.save(Trap(), "trap.pt")
+    torch.save(toys.Trap(), "trap.pt")
     with pytest.raises(InputError, match=message):
         ClipEncoder(model, pretrained).encode_texts(["a cat"])
     assert not Path("sprung").exists()

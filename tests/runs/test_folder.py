@@ -1,5 +1,4 @@
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -132,14 +131,9 @@ def test_costly_saves_are_skipped_but_never_the_last(features, run, monkeypatch)
     assert tasks == [0, 2]
 
 
-class Trap:
-    def __reduce__(self):
-        return os.mkdir, ("sprung",)
-
-
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(Trap(), "not a checkpoint"), ({"a": 1}, "not a checkpoint"), ({"format_version": 2}, "upgrade")],
+    [(toys.Trap(), "not a checkpoint"), ({"a": 1}, "not a checkpoint"), ({"format_version": 2}, "upgrade")],
 )
 def test_a_foreign_checkpoint_is_refused_and_runs_no_code(run, content, message):
     run.mkdir()

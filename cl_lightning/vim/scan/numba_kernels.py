@@ -168,7 +168,7 @@ def scan_backward(
     dy: Tensor, u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, reverse: bool
 ) -> tuple[Tensor, ...]:
     du, ddelta = _empty(*u.shape), _empty(*u.shape)
-    dA, dD = _empty(len(u), *A.T.shape).zero_(), _empty(len(u), len(D)).zero_()
+    dA, dD = _empty(len(u), *A.T.shape), _empty(len(u), len(D)).zero_()
     dB, dC = _empty(2, math.ceil(len(D) / TILE), *B.shape)
     _launch(_scan_backward, dy, u, delta, _rates(A), B, C, D, reverse, du, ddelta, dA, dB, dC, dD)
     return du, ddelta, dA.sum(0).T, dB.sum(0), dC.sum(0), dD.sum(0)
