@@ -3,22 +3,17 @@
 python benchmarks/accuracy.py {paper,ablation,choices} CIFAR100_IMAGES_OR_FEATURES
 """
 
-import contextlib
-import io
 import multiprocessing
 import os
 import re
-import statistics
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Literal
 
-import torch
 from jsonargparse import auto_cli
+from studies import run, spread
 from tabulate import tabulate
 from tqdm import tqdm
-
-from cl_lightning.runs import config, verbs
 
 SETTINGS = ["b0inc5", "b0inc10", "b0inc20", "b50inc5", "b50inc10"]
 # Each row is what follows a setting's config: overlays by name, and flags.
@@ -54,21 +49,6 @@ STUDIES = {  # rows, and columns
     "ablation": (ABLATION, {"defaults": "cifar100_b0inc10", "as printed": "cifar100_b0inc10 hdsd_as_printed"}),
     "choices": (CHOICES, {"validation": "cifar100_b0inc10 validation"}),
 }
-
-
-def run(words: str, seed: int, root: Path, out: Path) -> dict:
-    """Fit on one thread, which makes the result the same however many run side by side."""
-    torch.set_num_threads(1)
-    configs = [word for word in words.split() if not word.startswith("--")]
-    folder = out / re.sub(r"[^\w.]+", "-", f"{words} seed{seed}")
-    flags = [word for word in words.split() if word.startswith("--")]
-    flags += [f"--seed_everything={seed}", f"--data.root={root}", f"--run_dir={folder}", "--trainer.accelerator=cpu"]
-    with contextlib.redirect_stdout(io.StringIO()):
-        return verbs.fit(config.load(configs), "", [*flags, "--trainer.enable_progress_bar=false"])
-
-
-def spread(values: list[float]) -> str:
-    return f"{statistics.mean(values):.2f}" + (f" ± {statistics.stdev(values):.2f}" if len(values) > 1 else "")
 
 
 def main(

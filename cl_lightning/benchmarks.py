@@ -2,4 +2,4 @@
 
 from typing import Literal
 
-BenchmarkName = Literal["cifar100", "imagenet100", "imagenet_r", "digits"]
+BenchmarkName = Literal["cifar100", "imagenet100", "imagenet_r", "caltech256", "digits"]

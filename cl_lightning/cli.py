@@ -4,6 +4,7 @@
 
 import argparse
 import inspect
+import logging
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -80,6 +81,9 @@ def _parse(arguments: Sequence[str]) -> tuple[Callable[..., None], dict[str, Any
 
 def main(arguments: Sequence[str] | None = None) -> None:
     verb, values = _parse(sys.argv[1:] if arguments is None else arguments)
+    if logging.lastResort:  # which prints to standard error, unless the caller has set logging up
+        logging.lastResort.setLevel(logging.INFO)
+    logging.getLogger(__package__).setLevel(logging.INFO)
     try:
         verb(**values)
     except InputError as error:

@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from cl_lightning.vim.scan import mean_decay, ops, selective_scan
+from cl_lightning.vim.scan import causal_conv, mean_decay, ops, selective_scan
 
 SHAPES = [(1, 1, 1, 1), (2, 19, 37, 5), (1, 9, 130, 16)]  # batch, L, E, N
 
@@ -32,18 +32,23 @@ def check(operation, tensors, tolerance=1e-4, **options):
         assert error <= tolerance * exact.abs().max() + 1e-12, f"output {index} is off by {error:.1e}"
 
 
-def check_both(shape, steepness, reverse, device="cpu"):
+def check_all(shape, steepness, reverse, device="cpu"):
     tensors = inputs(shape, steepness, device)
     check(selective_scan, tensors, reverse=reverse)
     check(mean_decay, tensors[1:3])
+    u, delta, A, B, C, D = tensors
+    raw = delta.log() + 4 * u  # from far below softplus's bend to far above it
+    check(lambda *x: selective_scan(*x[:6], reverse, softplus=True, bias=x[6]), [u, raw, A, B, C, D, -D])
+    check(mean_decay, [raw, A], softplus=True)
+    check(causal_conv, [u, A[:, :4] / 5, D], reverse=reverse)
 
 
 def interpret():
-    from cl_lightning.vim.scan import triton_kernels
+    from cl_lightning.vim.scan import cuda
 
-    ops.kernels_for = lambda device_type: triton_kernels
+    ops.back_end_for = lambda device_type: cuda
     for shape, steepness, reverse in zip(SHAPES, (1, 1, 300), (False, True, False), strict=True):
-        check_both(shape, steepness, reverse)
+        check_all(shape, steepness, reverse)
     check(mean_decay, inputs((3, 23, 3, 2))[1:3])  # more rows than one program takes
 
 
@@ -51,10 +56,11 @@ def compile_for(architecture):
     import triton
     from triton.backends.compiler import GPUTarget
 
+    from cl_lightning.vim.scan import cuda
     from cl_lightning.vim.scan import triton_kernels as module
 
-    constants = {"REVERSE": True, "TILE": module.TILE, "STATES": 16, "CHUNK": module.CHUNK, "ROWS": 8}
-    for kernel in (module._scan_forward, module._scan_backward, module._decay_forward, module._decay_backward):
+    constants = {"REVERSE": True, "TILE": cuda.TILE, "STATES": 16, "CHUNK": cuda.CHUNK, "ROWS": 8}
+    for kernel in (module.scan_forward, module.scan_backward, module.decay_forward, module.decay_backward):
         kinds = dict.fromkeys("LENR", "i32") | dict.fromkeys(constants, "constexpr")
         signature = {name: kinds.get(name, "*fp32") for name in kernel.arg_names}
         source = triton.compiler.ASTSource(kernel, signature, {k: v for k, v in constants.items() if k in signature})

@@ -18,10 +18,17 @@ from cl_lightning.callbacks.task_metrics import TaskMetrics
 from cl_lightning.cli import main
 from cl_lightning.clip import ClipModule
 from cl_lightning.data import TaskDataModule
+from cl_lightning.runs import config
 from cl_lightning.tasks.loop import TRAINER_SETTINGS
+from cl_lightning.vim import VimModule
+from cl_lightning.vim.augmentation import Augmentation
 
 SHARED = Path(__file__).parents[2] / "shared"
 WIDTH = 16
+QUIET = TRAINER_SETTINGS | {"accelerator": "cpu", "logger": False}
+QUIET |= dict.fromkeys(("enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+PLAIN = Augmentation(least_crop=1, flip=0, policy=None, erasing=0, mixup=0, cutmix=0, label_smoothing=0, scoring_crop=1)
+VIM_OVERLAYS = [name for name, summary in config.bundled().items() if summary.startswith("Overlay for Vim")]
 OPENAI = {"model": "ViT-B-16-quickgelu", "pretrained": "openai"}
 VISION = {"image_size": 32, "layers": 3, "width": 32, "head_width": 16, "patch_size": 8}
 
@@ -88,8 +95,7 @@ def train(root, *callbacks, seed=0, increment=2, data=None, trainer=None, checkp
     """Fit from Python, and return the module and its metrics."""
     torch.manual_seed(seed)
     module, metrics = ClipModule(**{"epochs": 2, "lr": 0.01} | model), TaskMetrics()
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "accelerator": "cpu"}
-    settings = TRAINER_SETTINGS | quiet | {"enable_model_summary": False} | (trainer or {})
+    settings = QUIET | (trainer or {})
     datamodule = TaskDataModule(root, **{"increment": increment, "batch_size": 16} | (data or {}))
     Trainer(callbacks=[*callbacks, metrics], **settings).fit(module, datamodule=datamodule, ckpt_path=checkpoint)
     return module, metrics
@@ -105,6 +111,30 @@ def fit_arguments(root, run, *flags, configs=()):
 def fit(root, run, *flags, configs=()):
     main(fit_arguments(root, run, *flags, configs=configs))
     return results_of(run)
+
+
+def vim_arguments(run, *flags, configs=()):
+    """Return a command line that runs Vim at toy size, on three tasks of the digits."""
+    named = [part for name in ("vim_digits.yaml", *configs) for part in ("--config", name)]
+    toy = ["--data.increment=4", "--data.images_per_class=5", "--data.batch_size=9", "--trainer.accelerator=cpu"]
+    toy += ["--model.width=8", "--model.depth=2", "--model.patch_size=4", "--model.states=4", "--model.epochs=2"]
+    return [str(part) for part in ("fit", *named, "--run_dir", run, *toy, *flags)]
+
+
+def fit_vim(run, *flags, configs=()):
+    main(vim_arguments(run, *flags, configs=configs))
+    return results_of(run)
+
+
+def train_vim(*callbacks, data=None, **model):
+    """Fit a toy Vim on the digits from Python, with no augmentation unless asked, and return the module."""
+    torch.manual_seed(0)
+    toy = {"pretrained": None, "width": 8, "depth": 2, "patch_size": 4, "image_size": 8, "states": 4, "epochs": 2}
+    module = VimModule(**toy | {"lr": 0.01, "warmup_epochs": 0, "augmentation": PLAIN} | model)
+    sizes = {"increment": 4, "images_per_class": 5, "batch_size": 9}
+    datamodule = TaskDataModule(**{"benchmark": "digits"} | sizes | (data or {}))
+    Trainer(callbacks=[*callbacks, TaskMetrics()], **QUIET).fit(module, datamodule=datamodule)
+    return module
 
 
 def results_of(run):

@@ -14,11 +14,11 @@ from torch import Tensor
 from tqdm import tqdm
 
 from cl_lightning.clip.cache import FeatureCache
-from cl_lightning.clip.pipeline import describe_fault, encode_batches
+from cl_lightning.clip.pipeline import encode_batches
 from cl_lightning.clip.tower import FEATURES, Tower, build_tower, fastest_dtype
 from cl_lightning.clip.weights import ClipWeights
 from cl_lightning.errors import InputError
-from cl_lightning.tasks.samples import FeatureOrigin, ImageRef
+from cl_lightning.tasks.samples import FeatureOrigin, ImageRef, describe_fault, refuse_unreadable
 
 CPU = torch.device("cpu")
 
@@ -127,7 +127,7 @@ class ClipEncoder:
                     caches[name].put([keys[row] for row in batch.rows], vectors)
                 faults += batch.faults
                 bar.update(len(batch.rows) + len(batch.faults))
-        _refuse(faults)
+        refuse_unreadable(faults)
 
 
 def _content_keys(images: Sequence[ImageRef]) -> list[bytes]:
@@ -137,10 +137,5 @@ def _content_keys(images: Sequence[ImageRef]) -> list[bytes]:
             keys.append(hashlib.sha256(image.content()).digest())
         except OSError as error:
             faults.append(describe_fault(image, error))
-    _refuse(faults)
+    refuse_unreadable(faults)
     return keys
-
-
-def _refuse(faults: list[str]) -> None:
-    if faults:
-        raise InputError("\n  ".join([f"Mend or remove the images that cannot be read ({len(faults)}):", *faults]))

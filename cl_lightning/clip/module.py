@@ -61,10 +61,6 @@ class ClipModule(TaskModule):
         return [self.prompt.replace("{name}", name.replace("_", " ")) for name in classes]
 
     def build(self) -> None:
-        if self.trainer.precision != "32-true" and not self.trainer.precision.endswith("-mixed"):
-            raise InputError(
-                f"The FMM's weights are float32, so --trainer.precision cannot be {self.trainer.precision}."
-            )
         classes = self.scenario.classes
         self.origin = self.encoder.origin(self.prompts(classes), self.data.origin)
         text = torch.stack([self.origin.texts[prompt] for prompt in self.prompts(classes)])

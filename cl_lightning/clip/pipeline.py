@@ -8,18 +8,16 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from open_clip.transform import PreprocessCfg, image_transform_v2
-from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms import Compose
 
 from cl_lightning.clip.tower import Tower
-from cl_lightning.tasks.samples import ImageRef
+from cl_lightning.tasks.samples import DECODING_FAULTS, ImageRef, describe_fault
 
 CPU_BATCH = 4
 ACCELERATOR_BATCH = 128
 MOST_DECODERS = 16
-DECODING_FAULTS = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
 
 
 class Decoded(NamedTuple):
@@ -32,10 +30,6 @@ class Encoded(NamedTuple):
     rows: list[int]
     outputs: dict[str, Tensor]
     faults: list[str]
-
-
-def describe_fault(image: ImageRef, error: BaseException) -> str:
-    return f"{image}: {'not an image' if isinstance(error, Image.UnidentifiedImageError) else error}"
 
 
 class DecodedBatches(Dataset[Decoded]):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
 from cl_lightning.tasks import Batch
@@ -11,7 +12,8 @@ from cl_lightning.tasks.samples import Inputs
 class Batches:
     """Indexes whole batches out of `inputs`, in the order of `rows`, and keeps one rank's part of each.
 
-    All ranks get the same number of batches, and no row is repeated to even them out.
+    All ranks get the same number of batches, and no row is repeated to even them out. Rows that are equally far
+    from a batch's two ends go to one rank, since Mixup pairs them.
     """
 
     def __init__(self, inputs: Inputs, labels: Tensor, rows: Tensor, size: int, rank: int = 0, ranks: int = 1) -> None:
@@ -23,7 +25,8 @@ class Batches:
 
     def __getitem__(self, index: int) -> Batch:
         rows = self.rows[index]
-        mine = rows[self.rank :: self.ranks]
+        places = torch.arange(len(rows))
+        mine = rows if self.ranks == 1 else rows[places.minimum(places.flip(0)) % self.ranks == self.rank]
         return Batch(self.inputs[mine], self.labels[mine], len(rows) / self.ranks)
 
     def __iter__(self) -> Iterator[Batch]:

@@ -38,6 +38,16 @@ class Benchmark:
         return source.select([label_of[key] for key in keys], self.names)
 
 
+def pick_caltech256(source: Source, root: object) -> Source:
+    """Keep the first 250 of the folders that are named as in `001.ak47`, which split evenly into 5 or 10 tasks."""
+    label_of = {name.partition(".")[0]: label for label, name in enumerate(source.classes)}
+    numbers = [f"{number:03}" for number in range(1, 251)]
+    if missing := [number for number in numbers if number not in label_of]:
+        raise InputError(f"{root} lacks Caltech-256's folders {some(missing)}. Pass its folder 256_ObjectCategories.")
+    labels = [label_of[number] for number in numbers]
+    return source.select(labels, [source.classes[label].split(".", 1)[-1] for label in labels])
+
+
 def readable_names(classes: list[str]) -> list[str]:
     """Replace ImageNet ids by the names that CLIP's authors gave them, or by WordNet's where those fail."""
     if not any(re.fullmatch(r"n\d{8}", name) for name in classes):

@@ -1,6 +1,6 @@
 """The task-sequencing DataModule."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, cast
@@ -8,7 +8,9 @@ from typing import Any, Literal, cast
 import torch
 from jsonargparse.typing import NonNegativeInt, OpenUnitInterval, PositiveInt
 from lightning import LightningDataModule
+from lightning.pytorch.utilities import suggested_max_num_workers
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from cl_lightning.benchmarks import BenchmarkName
 from cl_lightning.data.batches import Batches
@@ -18,10 +20,11 @@ from cl_lightning.data.source import Source
 from cl_lightning.data.splits import cap, hold_out, split_by_list, split_hash
 from cl_lightning.errors import InputError, some
 from cl_lightning.tasks import Batch, Scenario, TaskModule, loop
-from cl_lightning.tasks.samples import Inputs, Samples
+from cl_lightning.tasks.samples import Inputs, Samples, Subset
 from cl_lightning.tasks.scenario import task_sizes
 
-SCORING_BATCH = 1024
+FEATURES_BATCH = 1024  # in scoring
+MOST_WORKERS = 16
 
 
 class TaskDataModule(LightningDataModule):
@@ -40,6 +43,9 @@ class TaskDataModule(LightningDataModule):
         split_file: A list of training and test images, to use in place of any other split.
         validation_share: Hold out this share of each class's training images, and score on them in place of the
             test images. Choose settings this way.
+        selection_share: Hold out this share of each class's remaining training images, to choose a task's best epoch.
+        workers: Processes of each rank that decode and augment images. With null, none where the CPU also trains, and
+            else one a core, up to 16.
     """
 
     def __init__(
@@ -54,12 +60,16 @@ class TaskDataModule(LightningDataModule):
         test_share: OpenUnitInterval = 0.2,
         split_file: Path | None = None,
         validation_share: OpenUnitInterval | None = None,
+        selection_share: OpenUnitInterval | None = None,
+        workers: NonNegativeInt | None = None,
     ) -> None:
         super().__init__()
         self.root, self.benchmark = root, benchmark
         self.base_classes, self.increment, self.class_order = int(base_classes), int(increment), class_order
         self.batch_size, self.images_per_class = int(batch_size), images_per_class
         self.test_share, self.split_file, self.validation_share = test_share, split_file, validation_share
+        self.selection_share: float | None = selection_share
+        self.workers = workers
 
     def read(self) -> Source:
         """Return the data, split and capped, with its classes in natural order."""
@@ -83,6 +93,9 @@ class TaskDataModule(LightningDataModule):
         self.train, self.scored = source.train, cast(Samples, source.test)
         if self.validation_share:
             self.train, self.scored = hold_out(self.train, self.validation_share)
+        self.selection = self.train[torch.arange(0)]
+        if self.selection_share:
+            self.train, self.selection = hold_out(self.train, self.selection_share)
         counts = self.train.labels.bincount(minlength=len(order)).tolist()
         if stage == "fit" and (empty := [name for name, n in zip(source.classes, counts, strict=True) if not n]):
             raise InputError(f"{self.root} has no training images of {some(empty)}.")
@@ -95,6 +108,7 @@ class TaskDataModule(LightningDataModule):
         """Have the backbone turn the images that this stage needs into its inputs."""
         if stage == "fit":
             self._train_inputs = prepare(self.train)
+            self._selection_inputs = prepare(self.selection) if self.selection else self._train_inputs
         self._scored_inputs = prepare(self.scored)
 
     def describe(self) -> dict[str, Any]:
@@ -119,25 +133,38 @@ class TaskDataModule(LightningDataModule):
         for label in self._module.new_labels:
             yield self._train_inputs[_rows(self.train, range(label, label + 1))]
 
-    def train_dataloader(self) -> Batches:
+    def task_images(self, held_out: bool = False) -> Subset:
+        """Return the current task's training images, or those that `selection_share` holds out of them."""
+        inputs, samples = (self._selection_inputs, self.selection) if held_out else (self._train_inputs, self.train)
+        rows = _rows(samples, self._module.new_labels)
+        return Subset(inputs, rows, samples.labels[rows])
+
+    def train_dataloader(self) -> Iterable[Batch]:
         module = self._module  # which enters a new task only after this call
         rows = _rows(self.train, self.scenario.labels(module.schedule.task_of(loop.epoch_index(module.trainer))))
         rows = rows[torch.randperm(len(rows), generator=module.generator("shuffle"))]
-        return self._batches(self._train_inputs, self.train, rows, self.batch_size)
+        return self._batches(module.augmented(self._train_inputs), self.train, rows, self.batch_size)
 
-    def val_dataloader(self) -> Batches:
+    def val_dataloader(self) -> Iterable[Batch]:
         rows = _rows(self.scored, range(self._module.new_labels.stop))
-        return self._batches(self._scored_inputs, self.scored, rows, SCORING_BATCH)
+        size = FEATURES_BATCH if isinstance(self._scored_inputs, Tensor) else self.batch_size
+        return self._batches(self._scored_inputs, self.scored, rows, size)
 
-    def test_dataloader(self) -> Batches:
+    def test_dataloader(self) -> Iterable[Batch]:
         return self.val_dataloader()
 
     def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
         return Batch(batch.inputs.to(device), batch.labels.to(device), batch.share)  # quicker than the generic walk
 
-    def _batches(self, inputs: Inputs, samples: Samples, rows: Tensor, size: int) -> Batches:
+    def _batches(self, inputs: Inputs, samples: Samples, rows: Tensor, size: int) -> Iterable[Batch]:
         trainer = self._module.trainer
-        return Batches(inputs, samples.labels, rows, size, trainer.global_rank, trainer.world_size)
+        batches = Batches(inputs, samples.labels, rows, size, trainer.global_rank, trainer.world_size)
+        device, workers = trainer.strategy.root_device, self.workers
+        if workers is None:
+            workers = 0 if device.type == "cpu" else min(suggested_max_num_workers(trainer.num_devices), MOST_WORKERS)
+        if isinstance(inputs, Tensor) or not workers:
+            return batches
+        return DataLoader(cast(Any, batches), batch_size=None, num_workers=workers, pin_memory=device.type == "cuda")
 
 
 def _rows(samples: Samples, labels: range) -> Tensor:

@@ -7,7 +7,7 @@ from filelock import FileLock
 from torchvision.datasets import CIFAR100
 
 from cl_lightning.data.builtin import read_cifar100, read_digits
-from cl_lightning.data.classes import Benchmark, readable_names
+from cl_lightning.data.classes import Benchmark, pick_caltech256, readable_names
 from cl_lightning.data.features import feature_files, read_features
 from cl_lightning.data.folders import read_folders
 from cl_lightning.data.parquet import parquet_files, read_parquet
@@ -42,4 +42,6 @@ def read_source(root: Path | None, title: str | None) -> Source:
     """Read whatever `root` holds. A benchmark picks and names its classes, and may need no root."""
     benchmark = Benchmark.load(title)
     source = _read_default(title) if root is None else _read_root(root, benchmark)
+    if title == "caltech256":
+        return pick_caltech256(source, root)
     return benchmark.pick(source, root) if benchmark else replace(source, classes=readable_names(source.classes))

@@ -67,12 +67,20 @@ def merge(base: Any, overlay: Any) -> Any:
     return base | {key: merge(base.get(key), value) for key, value in overlay.items()}
 
 
-def _apply(merged: Settings, layer: Settings, name: str) -> Settings:
-    """Merge one layer in, and refuse the mistakes that would otherwise change nothing."""
+def _apply(merged: Settings, layer: Settings, name: str, last_on: Settings) -> Settings:
+    """Merge one layer in, and refuse the mistakes that would otherwise change nothing.
+
+    `last_on` keeps each mechanism's settings from when it was last on, for `true` to bring back.
+    """
     known, named = merged.get("mechanisms", {}), layer.get("mechanisms", {})
     if not isinstance(named, dict):
         raise InputError(f"{name}: `mechanisms` must map a name to each mechanism, or to null to switch it off.")
+    last_on |= {key: value for key, value in known.items() if value}
     for key, value in named.items():
+        if value is True:
+            if key not in last_on:
+                raise InputError(f"{name} switches {key!r} back on, but the configs before it have no such mechanism.")
+            named[key] = last_on[key]
         if value is None and key not in known and (hint := suggest(key, known)):
             raise InputError(f"{name} switches off {key!r}, but there is no such mechanism.{hint}")
         if isinstance(value, dict) and "class_path" not in value and not known.get(key):
@@ -86,6 +94,7 @@ def _apply(merged: Settings, layer: Settings, name: str) -> Settings:
 def load(names: Sequence[str]) -> Settings:
     """Merge configs in order, each after those that it `extends` and before its own part `for_benchmark`."""
     merged: Settings = {}
+    last_on: Settings = {}
     for name in names:
         layers = list(_layers(find(name)))
         if not merged and not any("class_path" in flatten(layer.get("model")) for layer in layers):
@@ -97,8 +106,8 @@ def load(names: Sequence[str]) -> Settings:
             special = layer.pop("for_benchmark", {})
             if not isinstance(special, dict) or special.keys() - set(get_args(BenchmarkName)):
                 raise InputError(f"{name}: the keys of `for_benchmark` must be among {some(get_args(BenchmarkName))}.")
-            merged = _apply(merged, layer, name)
-            merged = _apply(merged, special.get(flatten(merged).get("data.benchmark"), {}), name)
+            merged = _apply(merged, layer, name, last_on)
+            merged = _apply(merged, special.get(flatten(merged).get("data.benchmark"), {}), name, last_on)
     return merged
 
 

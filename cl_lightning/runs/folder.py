@@ -27,7 +27,7 @@ CONFIG_HEADER = "# The resolved settings of this run.\n"
 
 def differences(saved: Settings, given: Settings) -> list[str]:
     old, new = (flatten(each | {"trainer": {key: each["trainer"][key] for key in LEARNING}}) for each in (saved, given))
-    return [key for key in old | new if old.get(key) != new.get(key)]
+    return [key for key in old | new if old.get(key) != new.get(key) and key != "data.workers"]
 
 
 class SameModel(Mechanism[TaskModule]):
@@ -42,6 +42,8 @@ class SameModel(Mechanism[TaskModule]):
             raise InputError(f"The data and {self.path} differ in the classes {some(odd)}.")
         if learnt != module.scenario:
             raise InputError(f"{self.path} learnt these classes in another order, or in other tasks.")
+        if module.holds_its_weights and module.trainer.state.fn != "fit":
+            return
         weights, now = self.reported["provenance"]["weights"], module.describe()
         if keys := [key for key in weights.keys() | now.keys() if weights.get(key) != now.get(key)]:
             raise InputError(f"{self.path} was trained on weights with another {some(sorted(keys))}.")

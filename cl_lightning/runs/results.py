@@ -57,6 +57,8 @@ def table(results: Results) -> str:
     names = {"avg": "Avg", "last": "Last", "aa": "AA", "aia": "AIA", "fm": "FM"}
     summary = "   ".join(f"{name} {percent(results[key])}" for key, name in names.items())
     scored = f"accuracy in percent, on {sum(counts):,} {results['provenance']['scored_on']} images"
+    if exemplars := results["provenance"]["exemplars"]:
+        scored += f", with {exemplars:,} exemplars kept"
     return f"{tabulate(rows, headers, floatfmt='.2f', missingval='-')}\n\n{summary}   ({scored})"
 
 

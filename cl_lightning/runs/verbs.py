@@ -69,7 +69,8 @@ def test(run: Path, flags: Sequence[str]) -> TaskMetrics:
     settings["trainer"] = {"precision": settings["trainer"]["precision"]}  # its hardware and loggers have no say here
     experiment = Experiment("test", settings, flags)
     if not (is_own := _has_split(experiment.datamodule, reported["provenance"]["split_hash"])):
-        settings["data"] |= {"validation_share": None, "images_per_class": None}  # those were for the run's own data
+        # The held-out shares and the cap were for the run's own data.
+        settings["data"] |= {"validation_share": None, "selection_share": None, "images_per_class": None}
         experiment = Experiment("test", settings, flags)
     metrics = TaskMetrics()
     callbacks = [metrics, SameModel(run, reported)]

@@ -1,6 +1,6 @@
 """The base class of continual-learning mechanisms."""
 
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, get_args
 
 from lightning import LightningModule, Trainer
 from lightning.pytorch.utilities import move_data_to_device
@@ -25,6 +25,14 @@ class Mechanism(LeanCallback, Generic[Module]):
     saved: ClassVar[tuple[str, ...]] = ()
     exemplars = 0  # old images that it keeps, which a run's results state
 
+    @classmethod
+    def backbone(cls) -> type:
+        """Return the kind of module that it works on: the one in the brackets of `Mechanism[...]`."""
+        named = (
+            kind for base in cls.__mro__ for each in vars(base).get("__orig_bases__", ()) for kind in get_args(each)
+        )
+        return next((kind for kind in named if isinstance(kind, type)), object)
+
     def on_build(self, module: Module) -> None:
         """Check settings or add layers. The scenario is known, and no checkpoint or optimizer is there yet."""
 
@@ -45,6 +53,9 @@ class Mechanism(LeanCallback, Generic[Module]):
     def loss(self, module: Module, step: Step) -> dict[str, Tensor]:
         """Return weighted loss terms, by the name that TensorBoard shows."""
         return {}
+
+    def on_epoch_done(self, module: Module) -> None:
+        """Run after each epoch's last step, in a task's last one before `on_task_end`."""
 
     def on_task_end(self, module: Module) -> None:
         """Run after a task's last step, before it is scored."""

@@ -13,7 +13,7 @@ from cl_lightning.errors import InputError
 from cl_lightning.tasks import loop
 from cl_lightning.tasks.batch import Batch, Step
 from cl_lightning.tasks.mechanism import Mechanism
-from cl_lightning.tasks.samples import FeatureOrigin, Inputs, Samples
+from cl_lightning.tasks.samples import FeatureOrigin, Inputs, Samples, Subset
 from cl_lightning.tasks.scenario import Scenario
 from cl_lightning.tasks.schedule import EpochSchedule
 from cl_lightning.tasks.seeding import stable_hash
@@ -26,11 +26,14 @@ class TaskData(Protocol):
 
     scenario: Scenario
     origin: FeatureOrigin | None
+    batch_size: int
+    selection_share: float | None
 
     def describe(self) -> dict[str, Any]: ...
     def load(self, prepare: Callable[[Samples], Inputs], stage: str) -> None: ...
     def class_counts(self) -> Tensor: ...
     def class_inputs(self) -> Iterable[Tensor]: ...
+    def task_images(self, held_out: bool = False) -> Subset: ...
 
 
 class TaskModule(LightningModule, ABC):
@@ -48,6 +51,7 @@ class TaskModule(LightningModule, ABC):
     schedule: EpochSchedule
     new_labels: range
     mechanisms: list[Mechanism]
+    holds_its_weights = False  # whether a checkpoint can be scored without the pretrained weights
 
     def __init__(self, epochs: int, extra_epochs: int = 0) -> None:
         super().__init__()
@@ -65,12 +69,20 @@ class TaskModule(LightningModule, ABC):
         """Turn a split's images into what `forward` takes."""
 
     @abstractmethod
-    def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """Return features, and logits over the classes seen so far."""
+    def forward(self, inputs: Tensor) -> tuple:
+        """Return features, logits over the classes seen so far, and whatever else its mechanisms need."""
 
     @abstractmethod
     def describe(self) -> dict[str, str]:
         """Name the pretrained weights, for a run's provenance."""
+
+    def augmented(self, inputs: Inputs, *purpose: object) -> Inputs:
+        """Return what `prepare` made as training sees it, in this epoch and for this purpose."""
+        return inputs
+
+    def cross_entropy(self, logits: Tensor, step: Step) -> Tensor:
+        """Return the sum over the rows of `step.whole`."""
+        return F.cross_entropy(logits, step.whole.labels, reduction="sum")
 
     @property
     def data(self) -> TaskData:
@@ -94,11 +106,22 @@ class TaskModule(LightningModule, ABC):
         rank, ranks = self.global_rank, self.trainer.world_size
         return Batch(inputs[rank::ranks], labels[rank::ranks], len(labels) / ranks)
 
+    def summed(self, x: Tensor) -> Tensor:
+        """Add up all ranks' `x`."""
+        return cast(Tensor, self.trainer.strategy.reduce(x, reduce_op="sum"))
+
     def setup(self, stage: str) -> None:
+        if (precision := self.trainer.precision) != "32-true" and not precision.endswith("-mixed"):
+            raise InputError(f"The trained weights are float32, so --trainer.precision cannot be {precision}.")
         self.scenario = self.data.scenario
         self.schedule = EpochSchedule(self.epochs + task * self.extra_epochs for task in range(len(self.scenario)))
         loop.stop_after(self.trainer, self.schedule.total)
         self.mechanisms = [each for each in cast(Any, self.trainer).callbacks if isinstance(each, Mechanism)]
+        for mechanism in self.mechanisms:
+            if not isinstance(self, kind := mechanism.backbone()):
+                raise InputError(
+                    f"The mechanism {type(mechanism).__name__} works on a {kind.__name__}, not a {type(self).__name__}."
+                )
         self._enter(0)
         self.build()
         for mechanism in self.mechanisms:
@@ -125,13 +148,13 @@ class TaskModule(LightningModule, ABC):
         for mechanism in self.mechanisms:
             if (extra := mechanism.extra_samples(self, batch_index)) is not None:
                 whole = whole.join(extra)
-        features, logits = self(whole.inputs)
-        step = Step(batch, features[: len(batch.labels)], logits[: len(batch.labels)])
+        features, logits, *_ = output = self(whole.inputs)
+        step = Step(batch, features[: len(batch.labels)], logits[: len(batch.labels)], whole, output)
         terms: dict[str, Tensor] = {}
         for mechanism in self.mechanisms:
             logits = mechanism.adjust_logits(self, logits)
             terms |= mechanism.loss(self, step)
-        cross_entropy = F.cross_entropy(logits, whole.labels, reduction="sum") / whole.share
+        cross_entropy = self.cross_entropy(logits, step) / whole.share
         total = sum(terms.values(), cross_entropy)
         self.losses.update(terms, cross_entropy=cross_entropy, total=total)
         return total
@@ -144,8 +167,10 @@ class TaskModule(LightningModule, ABC):
                 f"The loss is {self.losses['total'].item()} in epoch {self.epoch + 1} of task {self.task + 1}. "
                 "Try a lower learning rate."
             )
-        if self.epoch + 1 == len(self.schedule.epochs(self.task)):  # `on_train_epoch_end` would come after scoring
-            with torch.no_grad():
+        with torch.no_grad():  # `on_train_epoch_end` would come after scoring
+            for mechanism in self.mechanisms:
+                mechanism.on_epoch_done(self)
+            if self.epoch + 1 == len(self.schedule.epochs(self.task)):
                 for mechanism in self.mechanisms:
                     mechanism.on_task_end(self)
 

@@ -3,11 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
-from PIL.Image import Image
+from PIL import UnidentifiedImageError
+from PIL.Image import DecompressionBombError, Image
 from torch import Tensor
+
+from cl_lightning.errors import InputError
+
+DECODING_FAULTS = (OSError, ValueError, SyntaxError, EOFError, DecompressionBombError)
 
 
 class ImageRef(Protocol):
@@ -20,10 +25,27 @@ class ImageRef(Protocol):
         """Decode it, to upright RGB."""
 
 
+def describe_fault(image: ImageRef, error: BaseException) -> str:
+    return f"{image}: {'not an image' if isinstance(error, UnidentifiedImageError) else error}"
+
+
+def refuse_unreadable(faults: list[str]) -> None:
+    if faults:
+        raise InputError("\n  ".join([f"Mend or remove the images that cannot be read ({len(faults)}):", *faults]))
+
+
 class Inputs(Protocol):
     """Anything that turns a tensor of row numbers into a batch of model inputs. A tensor of features does."""
 
     def __getitem__(self, rows: Tensor, /) -> Tensor: ...
+
+
+class Subset(NamedTuple):
+    """Some `rows` of a split's `inputs`, and their labels."""
+
+    inputs: Inputs
+    rows: Tensor
+    labels: Tensor
 
 
 @dataclass(frozen=True)

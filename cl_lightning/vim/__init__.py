@@ -1,1 +1,6 @@
-"""The operations of Vision Mamba and Inf-SSM."""
+"""Vision Mamba: its network, its operations and its LightningModule."""
+
+from cl_lightning.vim.module import VimModule
+from cl_lightning.vim.network import Vim
+
+__all__ = ["Vim", "VimModule"]

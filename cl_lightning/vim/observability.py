@@ -1,70 +1,102 @@
 """Distances between the observability subspaces of two diagonal state-space systems (Inf-SSM, arXiv 2505.18604).
 
 A system is its poles `a` and its output weights `c`. With G₁₂[i, j] = c₁ᵢ c₂ⱼ / (1 − a₁ᵢ a₂ⱼ), the distances are
-defined by these Gram matrices, but none is ever formed: at 16 states their condition number reaches 1e49.
+defined by these Gram matrices, but none is ever formed: at 16 states their condition number reaches 1e49. Each distance
+is a function of the poles' power sums instead. The private functions take the states first, so that sums are over rows.
 """
 
-from typing import Literal
+from functools import cache
+from typing import Any, Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 Kind = Literal["chordal", "trace", "cosine"]
-TERMS = 16  # of a series in a₁ᵢ a₂ⱼ, which reaches float32's precision for |a| < 0.5
+DEFAULT_KIND: Kind = "cosine"
+TERMS = 12  # of a series in a₁ᵢ a₂ⱼ, which leave an error of 1e-5 at most for |a| < 0.5
+PHASE_TERMS = 16  # of the slower series in a
+CPU_CHUNK = 4096  # systems at a time, which stay in the cache through a series
 
 
-def moments(a: Tensor, c: Tensor) -> Tensor:
-    """Return mₖ = √(k + 1) Σᵢ cᵢ² aᵢᵏ, so that ‖G₁₂‖²_F = m₁ · m₂."""
-    term, found = c.square(), []
-    for k in range(TERMS):
-        found.append((k + 1) ** 0.5 * term.sum(-1))
-        term = term * a
-    return torch.stack(found, dim=-1)
+class _PowerSums(torch.autograd.Function):
+    """Σᵢ wᵢ aᵢᵏ for k below `terms`. Its gradient comes by Horner's rule, so that no power is kept."""
+
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, w: Tensor, terms: int) -> Tensor:
+        ctx.save_for_backward(a, w)
+        sums, term = a.new_empty(terms, a.shape[1]), w.clone()
+        for k, row in enumerate(sums):
+            torch.sum(term.mul_(a) if k else term, 0, out=row)
+        return sums
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        def polynomial(coefficients: Tensor) -> Tensor:
+            value = torch.zeros_like(a)
+            for coefficient in coefficients.unbind()[::-1]:
+                torch.addcmul(coefficient, value, a, out=value)
+            return value
+
+        a, w = ctx.saved_tensors
+        slope = polynomial((grad * _degrees(grad))[1:])
+        return slope.mul_(w), polynomial(grad) if ctx.needs_input_grad[1] else None, None
 
 
-def _unit(c: Tensor) -> Tensor:
-    """No distance sees the length of `c`, and a short one would underflow in its fourth power."""
-    return F.normalize(c, dim=-1)
+def _degrees(sums: Tensor) -> Tensor:
+    return torch.arange(len(sums), dtype=sums.dtype, device=sums.device)[:, None]
+
+
+def _shares(x: Tensor) -> Tensor:
+    return x / x.sum(0).clamp(min=1e-15)
 
 
 def _cosine(a1: Tensor, c1: Tensor, a2: Tensor, c2: Tensor) -> Tensor:
-    first, second = (F.normalize(moments(a, _unit(c)), dim=-1) for a, c in ((a1, c1), (a2, c2)))
-    return (first - second).square().sum(-1) / 2  # 1 − cos, without its cancellation
+    """‖G₁₂‖²_F is the dot product of the moments mₖ = √(k + 1) Σᵢ cᵢ² aᵢᵏ. Between unit ones, nothing cancels."""
+
+    def unit_moments(a: Tensor, c: Tensor) -> Tensor:
+        sums = _PowerSums.apply(a, _shares(c.square()), TERMS)
+        moments = sums * (_degrees(sums) + 1).sqrt()
+        return moments * moments.square().sum(0).clamp(min=1e-15).rsqrt()
+
+    return (unit_moments(a1, c1) - unit_moments(a2, c2)).square().sum(0) / 2
 
 
 def _trace(a1: Tensor, c1: Tensor, a2: Tensor, c2: Tensor) -> Tensor:
-    """1 − ‖G₁₂‖²_F / (tr G₁₁ tr G₂₂), as a sum of terms that are never negative.
+    """With weights wᵢ ∝ cᵢ² / (1 − aᵢ²) that add up to 1, it is Σᵢⱼ w₁ᵢ w₂ⱼ (a₁ᵢ − a₂ⱼ)² Σₖ (k + 1) (a₁ᵢ a₂ⱼ)ᵏ."""
+    p, q = (_PowerSums.apply(a, _shares(c.square() / (1 - a.square())), TERMS + 2) for a, c in ((a1, c1), (a2, c2)))
+    terms = p[2:] * q[:-2] - 2 * p[1:-1] * q[1:-1] + p[:-2] * q[2:]
+    return (terms * (_degrees(terms) + 1)).sum(0)
 
-    With weights wᵢ ∝ cᵢ² / (1 − aᵢ²) that add up to 1, it is Σᵢⱼ w₁ᵢ w₂ⱼ ((a₁ᵢ − a₂ⱼ) / (1 − a₁ᵢ a₂ⱼ))².
-    """
-    w1, w2 = (F.normalize(_unit(c).square() / (1 - a.square()), p=1, dim=-1) for a, c in ((a1, c1), (a2, c2)))
-    rows = (
-        weight * (w2 * ((pole - a2) / (1 - pole * a2)).square()).sum(-1)
-        for weight, pole in zip(w1.unbind(-1), a1.split(1, dim=-1), strict=True)
-    )
-    return torch.stack(list(rows)).sum(0)
+
+@cache
+@torch.inference_mode(False)
+def _circle(states: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """Return what turns power sums into ψ on half the circle, and its odd and even functions into √(2k) φ̂ₖ."""
+    points = 3 * states + 24  # φ has next to nothing above this frequency
+    k = torch.arange(1, points, dtype=torch.float64)[:, None]
+    angles = k * (torch.arange(points, dtype=torch.float64) + 0.5) * torch.pi / points
+    sines, cosines, weights = angles.sin(), angles.cos(), (2 * k).sqrt() / points
+    matrices = ((2 * sines / k)[:PHASE_TERMS].T, weights * sines, weights * cosines)
+    return tuple(matrix.float().to(device) for matrix in matrices)  # type: ignore[return-value]
 
 
 def _chordal(a1: Tensor, c1: Tensor, a2: Tensor, c2: Tensor) -> Tensor:
-    """2‖∏ⱼ (I − a₂ⱼT)⁻¹ (T − a₂ⱼI)‖²_F, where T is the first system's shift in an orthonormal basis of its subspace."""
-    n = a1.shape[-1]
-    eye, s = torch.eye(n, device=a1.device), (1 - a1.square()).sqrt()
-    rows, below = [], torch.zeros_like(a1)  # below[j] = sⱼ ∏_{j<k<i} (−a₁ₖ) for j < i
-    for i in range(n):
-        rows.append(s[..., i, None] * below + a1 * eye[i])
-        below = s * eye[i] - a1[..., i, None] * below
-    shift = torch.stack(rows, dim=-2)
-    product = eye.expand_as(shift)
-    for pole in a2[..., None, None].unbind(-3):
-        product = torch.linalg.solve_triangular(eye - pole * shift, (shift - pole * eye) @ product, upper=False)
-    return 2 * product.square().sum((-2, -1))
+    """Σₖ |k| |φ̂ₖ|², where φ = exp(iψ) is the ratio of the systems' Blaschke products on the unit circle.
+
+    A system's subspace is the model space of its Blaschke product, and two such projections differ by the Hankel
+    operators of φ and its conjugate. The phase is ψ(θ) = 2 Σₖ sin(kθ) Σᵢ (a₁ᵢᵏ − a₂ᵢᵏ) / k.
+    """
+    to_phase, odd, even = _circle(len(a1), a1.device)
+    phase = to_phase @ (_PowerSums.apply(a1, a1, PHASE_TERMS) - _PowerSums.apply(a2, a2, PHASE_TERMS))
+    return (odd @ phase.sin()).square().sum(0) + (even @ (phase.cos() - 1)).square().sum(0)
 
 
 DISTANCES = {"chordal": _chordal, "trace": _trace, "cosine": _cosine}
 
 
-def distance(a1: Tensor, c1: Tensor, a2: Tensor, c2: Tensor, kind: Kind) -> Tensor:
+def distance(a1: Tensor, c1: Tensor, a2: Tensor, c2: Tensor, kind: Kind = DEFAULT_KIND) -> Tensor:
     """Return the distance between systems of shape (..., n) with |a| < 0.5, in float32. docs/vim.md has the kinds.
 
     >>> a, c = torch.tensor([0.1, 0.4]), torch.tensor([0.5, -0.3])
@@ -73,5 +105,8 @@ def distance(a1: Tensor, c1: Tensor, a2: Tensor, c2: Tensor, kind: Kind) -> Tens
     """
     if kind not in DISTANCES:
         raise ValueError(f"The distance must be one of {', '.join(DISTANCES)}, not {kind!r}.")
+    systems = torch.broadcast_tensors(a1, c1, a2, c2)
     with torch.autocast(a1.device.type, enabled=False):
-        return DISTANCES[kind](*torch.broadcast_tensors(a1.float(), c1.float(), a2.float(), c2.float()))
+        chunks = (x.reshape(-1, x.shape[-1]).split(CPU_CHUNK if x.is_cpu else 2**20) for x in systems)
+        found = [DISTANCES[kind](*(x.T.float().contiguous() for x in chunk)) for chunk in zip(*chunks, strict=True)]
+        return torch.cat(found).view(systems[0].shape[:-1])

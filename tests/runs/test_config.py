@@ -12,8 +12,8 @@ from cl_lightning.errors import InputError
 from cl_lightning.runs import config
 from cl_lightning.runs.experiment import Experiment
 
-OVERLAYS = [name for name, summary in config.bundled().items() if summary.startswith("Overlay")]
-EXPERIMENTS = [name for name in config.bundled() if name not in OVERLAYS]
+OVERLAYS = [name for name, summary in config.bundled().items() if summary.startswith("Overlay:")]
+EXPERIMENTS = [name for name in config.bundled() if name not in OVERLAYS + toys.VIM_OVERLAYS]
 
 
 def resolve(*names, flags=()):
@@ -23,11 +23,12 @@ def resolve(*names, flags=()):
 @pytest.fixture(scope="module")
 def trees(tmp_path_factory):
     """Each benchmark's folder layout, with a few JPEGs a class."""
-    roots = {name: tmp_path_factory.mktemp(name) for name in ("cifar100", "imnet100", "imnetr")}
+    roots = {name: tmp_path_factory.mktemp(name) for name in ("cifar100", "imnet100", "imnetr", "caltech256")}
     for split in ("train", "val"):
         toys.write_images(roots["cifar100"] / split, Benchmark.load("cifar100").names, 1)
         toys.write_images(roots["imnet100"] / split, Benchmark.load("imagenet100").ids, 1, suffix=".JPEG")
     toys.write_images(roots["imnetr"], Benchmark.load("imagenet_r").ids, 2)
+    toys.write_images(roots["caltech256"], [f"{number:03}.thing-{number}" for number in range(1, 258)], 2)
     return roots
 
 
@@ -37,8 +38,8 @@ def test_the_papers_fifteen_settings_are_bundled():
     assert {f"{data}_{setting}.yaml" for data, settings in pairs for setting in settings.split()} < set(EXPERIMENTS)
 
 
-@pytest.mark.parametrize("name", EXPERIMENTS)
-def test_every_bundled_experiment_runs(name, trees, toy_clip, run):
+@pytest.mark.parametrize("name", [name for name in EXPERIMENTS if not name.startswith("vim_")])
+def test_every_clip_experiment_runs(name, trees, toy_clip, run):
     data, _, setting = Path(name).stem.partition("_b")
     flags = [f"--data.root={trees[data]}"] if setting else ["--data.images_per_class=3"]
     flags += ["--model.epochs=1", "--model.extra_epochs=0", "--mechanisms.replay.samples=50"]
@@ -48,6 +49,35 @@ def test_every_bundled_experiment_runs(name, trees, toy_clip, run):
     classes = {"imnetr": 200, "digits": 10}.get(data, 100)
     assert results["task_sizes"] == [base] * bool(base) + [increment] * ((classes - base) // increment)
     assert len(results["accuracy_matrix"]) == len(results["task_sizes"])
+
+
+@pytest.mark.parametrize("name", [name for name in EXPERIMENTS if name.startswith("vim_")])
+def test_every_vim_experiment_runs(name, trees, run):
+    data = next((data for data in trees if data in name), None)
+    flags = [f"--data.root={trees[data]}"] if data else ["--data.images_per_class=3"]
+    flags += ["--model.pretrained=null", "--model.width=8", "--model.depth=1", "--model.image_size=32"]
+    main(["fit", "--config", name, "--model.epochs=1", f"--run_dir={run}", *flags])
+    results, tasks = toys.results_of(run), 10 if "10tasks" in name else 5
+    assert results["task_sizes"] == [{"imnetr": 200, "caltech256": 250, None: 10}.get(data, 100) // tasks] * tasks
+    first = {"imnetr": "goldfish", "caltech256": "thing-1", "cifar100": "apple", None: "zero"}[data]
+    assert (results["classes"][0], len(results["accuracy_matrix"])) == (first, tasks)
+
+
+@pytest.mark.parametrize(
+    ("data", "rates", "weights"),
+    [
+        ("imnetr", [5e-4, 1e-4, 1e-5, 0.25], {5: 1e6, 10: 2.5e5}),
+        ("cifar100", [1e-5, 1e-6, 1e-7, 0.5], {5: 2e5, 10: 3e4}),
+        ("caltech256", [1e-4, 1e-5, 1e-5, 0.5], {5: 2.5e6, 10: 2.5e6}),
+    ],
+)
+def test_the_vim_configs_have_the_authors_protocol_also_on_top_of_a_baseline(data, rates, weights):
+    for tasks, weight in weights.items():
+        settings = resolve(f"vim_{data}_{tasks}tasks", "er", "inf_ssm")
+        assert [settings[f"model.{key}"] for key in ("lr", "warmup_lr", "min_lr", "lr_scale")] == rates
+        assert [settings[f"mechanisms.inf_ssm.{key}"] for key in ("kind", "weight")] == ["trace", weight]
+        keys = ("model.pretrained", "model.width", "model.epochs", "data.batch_size", "data.selection_share")
+        assert [settings[key] for key in keys] == ["official", 384, 40, 128, 0.1]
 
 
 @pytest.mark.parametrize("name", OVERLAYS)
@@ -135,6 +165,7 @@ def test_the_saved_config_repeats_the_run(features, run, tmp_path):
         ("extends: digits\ntrainer: {max_steps: 9}", "max_steps cannot be set"),
         ("extends: digits\nmodel: {prompt: a cat}", "must hold {name}"),
         ("extends: digits\nmechanisms: [a]", "must map a name"),
+        ("extends: [digits, inf_ssm]", "no such mechanism"),
         ("extends: zero_shot", "is an overlay"),
         ("extends: digits\nmodel: {epochs: 0}", "^bad setting model.epochs: Not of type PositiveInt[^;]*$"),
         ("extends: digits\nmodel: {epoch: 3}", "^bad setting model: Option 'epoch' is not accepted$"),

@@ -6,14 +6,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cl_lightning.vim.observability import DISTANCES, distance, moments
+from cl_lightning.vim.observability import DISTANCES, distance
 
 
 def systems(*shape):
     return [0.462 * torch.rand(shape) if index % 2 == 0 else 2 * torch.rand(shape) - 1 for index in range(4)]
 
 
-@mpmath.workdps(120)
+@mpmath.workdps(300)
 def by_definition(a1, c1, a2, c2):
     def gram(first, second):
         first, second = (
@@ -33,18 +33,33 @@ def by_definition(a1, c1, a2, c2):
 
 
 @given(st.integers(1, 8), st.integers(0, 99))
-def test_distances_match_their_definitions_at_120_digits(states, seed):
+def test_distances_match_their_definitions_at_300_digits(states, seed):
     torch.manual_seed(seed)
     pair = systems(states)
     for kind, exact in by_definition(*pair).items():
         assert distance(*pair, kind).item() == pytest.approx(float(exact), rel=1e-3, abs=1e-9)
 
 
+@pytest.mark.parametrize("states", [16, 40])
+@pytest.mark.parametrize("low", [0, -0.49])
+def test_chordal_holds_between_poles_that_are_far_apart(states, low):
+    spread = torch.linspace(0, 0.1, states)
+    pair = [low + spread, torch.ones(states), 0.49 - spread, torch.ones(states)]
+    assert distance(*pair, "chordal").item() == pytest.approx(float(by_definition(*pair)["chordal"]), rel=1e-3)
+
+
+@pytest.mark.parametrize("kind", DISTANCES)
+def test_gradients_are_those_of_the_definitions(kind):
+    pair, direction = [x.requires_grad_() for x in systems(5)], torch.randn(4, 5).double()
+    grads = torch.stack(torch.autograd.grad(distance(*pair, kind), pair, materialize_grads=True))
+    ahead, behind = (by_definition(*(torch.stack(pair).double() + h * direction))[kind] for h in (1e-7, -1e-7))
+    assert (grads * direction).sum().item() == pytest.approx(float(ahead - behind) / 2e-7, rel=1e-3)
+
+
 def test_the_reference_values(shared, device):
     for case in json.loads((shared / "reference" / "observability.json").read_text()):
-        a1, c1, a2, c2 = pair = [torch.tensor(case[key], device=device) for key in ("a1", "c1", "a2", "c2")]
+        pair = [torch.tensor(case[key], device=device) for key in ("a1", "c1", "a2", "c2")]
         found = {kind: distance(*pair, kind).item() for kind in DISTANCES}
-        found["gram_frobenius"] = (moments(a1, c1) @ moments(a2, c2)).sqrt().item()
         assert found == pytest.approx({key: case[key] for key in found}, rel=2e-3, abs=1e-12), case["name"]
 
 

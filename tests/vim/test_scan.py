@@ -2,23 +2,26 @@ import math
 import os
 import subprocess
 import sys
+from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import scan_checks
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from scan_checks import SHAPES, check, check_both, inputs
+from scan_checks import SHAPES, check, check_all, inputs
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from cl_lightning.vim.scan import mean_decay, ops, selective_scan
+from cl_lightning.vim.scan import causal_conv, mean_decay, ops, plain, selective_scan
 
 
 @pytest.fixture(params=["kernels", "plain"])
 def back_end(request, monkeypatch):
     if request.param == "plain":
-        monkeypatch.setattr(ops, "kernels_for", lambda device_type: None)
+        monkeypatch.setattr(ops, "back_end_for", lambda device_type: plain)
 
 
 @pytest.mark.parametrize("reverse", [False, True])
@@ -37,12 +40,12 @@ def test_the_oracle_is_the_unrolled_sum(reverse):
 @pytest.mark.parametrize(("steepness", "reverse"), [(1, False), (1e-3, True), (300, True)])
 @pytest.mark.parametrize("shape", [*SHAPES, (2, 197, 64, 16)])
 def test_values_and_gradients_match_float64(shape, steepness, reverse, device, back_end):
-    check_both(shape, steepness, reverse, device)
+    check_all(shape, steepness, reverse, device)
 
 
 @given(st.tuples(st.integers(1, 3), st.integers(1, 20), st.integers(1, 300), st.integers(1, 20)), st.booleans())
 def test_any_shape(shape, reverse):
-    check_both(shape, 1, reverse)
+    check_all(shape, 1, reverse)
 
 
 def test_strided_half_precision_inputs_under_autocast(device, back_end):
@@ -52,6 +55,44 @@ def test_strided_half_precision_inputs_under_autocast(device, back_end):
         assert (selective_scan(u, delta, A, B, C, D).dtype, mean_decay(delta, A).dtype) == (u.dtype, torch.float32)
         check(selective_scan, [u, delta, A, B, C, D], tolerance=1e-2)
         check(mean_decay, [delta, A], tolerance=1e-2)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_the_convolutions_oracle_is_pytorchs_on_flipped_tokens(reverse):
+    x, weight, bias = torch.randn(2, 7, 3).double(), torch.randn(3, 4).double(), torch.randn(3).double()
+    tokens = (x.flip(1) if reverse else x).mT
+    expected = F.silu(F.conv1d(tokens, weight[:, None], bias, padding=3, groups=3)[..., :7]).mT
+    torch.testing.assert_close(causal_conv(x, weight, bias, reverse), expected.flip(1) if reverse else expected)
+
+
+def test_a_rank_with_no_images_gets_zero_gradients():
+    tensors = [(x[:0] if x.ndim == 3 else x).requires_grad_() for x in inputs((1, 5, 3, 4))]
+    assert not any(grad.any() for grad in torch.autograd.grad(selective_scan(*tensors).sum(), tensors))
+
+
+def test_the_kernels_keep_to_pytorchs_threads():
+    code = "from scan_checks import *; torch.set_num_threads(1); selective_scan(*inputs(SHAPES[0])); "
+    code += "import numba; assert torch.get_num_threads() == numba.get_num_threads() == 1"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(scan_checks.__file__).parent)
+
+
+@pytest.mark.parametrize("is_built", [True, False])
+def test_mamba_ssm_is_chosen_where_its_extension_is_built_and_gets_its_own_layout(is_built, monkeypatch):
+    def stand_in(u, delta, A, B, C, D, delta_bias, delta_softplus):
+        assert u.shape == delta.shape == (len(u), len(A), B.shape[2])
+        assert u.dtype == delta.dtype == B.dtype == C.dtype
+        return plain.scan(u.mT, delta.mT, A, B.mT, C.mT, D, delta_bias, False, delta_softplus).mT
+
+    pytest.importorskip("triton", reason="needs Triton, which PyTorch brings on Linux")
+    monkeypatch.setattr(ops, "find_spec", lambda name: is_built or name != "selective_scan_cuda")
+    monkeypatch.setitem(sys.modules, "mamba_ssm.ops.selective_scan_interface", Mock(selective_scan_fn=stand_in))
+    back_end = ops.back_end_for.__wrapped__("cuda")
+    sys.modules.pop("cl_lightning.vim.scan.mamba", None)  # so that no later test meets the stand-in
+    assert {"mamba-ssm": True, "Triton": False}[back_end.NAME] == is_built
+    if is_built:
+        monkeypatch.setattr(ops, "back_end_for", lambda device_type: back_end)
+        for reverse in (False, True):
+            check(selective_scan, inputs(SHAPES[1]), reverse=reverse, softplus=reverse, bias=torch.rand(37))
 
 
 def test_a_nan_gets_through(device):
@@ -88,7 +129,7 @@ def test_a_wrong_shape_is_refused_before_a_kernel_runs():
 
 
 def test_the_back_end_is_named_in_the_log(caplog):
-    ops.kernels_for.cache_clear()
+    ops.back_end_for.cache_clear()
     with caplog.at_level("INFO"):
         selective_scan(*inputs(SHAPES[0]))
     assert "numba on cpu" in caplog.text

@@ -1,5 +1,5 @@
-"""Mamba's selective scan, and the mean of its decays, on whichever back end suits the device."""
+"""Mamba's selective scan, its convolution and the mean of its decays, on whichever back end suits the device."""
 
-from cl_lightning.vim.scan.ops import mean_decay, selective_scan
+from cl_lightning.vim.scan.ops import causal_conv, mean_decay, selective_scan
 
-__all__ = ["mean_decay", "selective_scan"]
+__all__ = ["causal_conv", "mean_decay", "selective_scan"]

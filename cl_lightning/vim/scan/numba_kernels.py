@@ -1,187 +1,171 @@
-"""The scan on the CPU.
+"""The kernels of the CPU. Channels are a multiple of `LANES`, and `rates` is A / ln 2 as (tiles, N, LANES).
 
-A thread takes one image and a tile of channels, whose states stay in its cache. Every inner loop runs over the tile's
-channels, with no call in it, so that it becomes vector instructions. numba compiles each kernel once, and caches it.
+A thread takes one image and a group of channels, whose states stay in its cache. Sums over images or groups get a part
+from each, so that no two threads write to one place, and no result depends on the number of threads.
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
-import torch
-from numba import float32, prange
-from torch import Tensor
+from numba import prange
 
-TILE = 64
-# The backward pass keeps its vectors at fixed places in two arrays, so that the compiler can see that none overlap.
-DELTA, X, DY, DECAY, BEFORE, D_X, D_DELTA = range(0, 7 * TILE, TILE)  # of each step, with x = Δu
-RATE, H, G, D_RATE = range(0, 4 * TILE, TILE)  # of the state in hand
-LN_2 = np.float32(math.log(2))
-# 2ˣ on [−½, ½], to 2e-7: the interpolant at Chebyshev's points of (2ˣ − 1) / x, so that 2⁰ is exactly 1.
-_FIT = np.polynomial.Chebyshev.interpolate(lambda x: np.expm1(x * math.log(2)) / x, 5, domain=[-0.5, 0.5])
-P1, P2, P3, P4, P5, P6 = _FIT.convert(kind=np.polynomial.Polynomial).coef.astype(np.float32)
-FAST: Any = {"contract", "reassoc", "nsz"}  # all but the promise that there is no NaN, which must get through
-kernel = numba.njit(parallel=True, cache=True, fastmath=FAST, error_model="numpy")
+from cl_lightning.vim.scan.lanes import LANES, exp2, fill, inline, kernel, load, sigmoid, softplus, store, total
+
+GROUP = 4 * LANES
+LN_2 = math.log(2)
 Array = np.ndarray
 
 
-@numba.njit(inline="always", fastmath=FAST)
-def _exp2(x: Any) -> Any:
-    """A polynomial for the fraction, and the whole part put into the exponent's bits. It never gets denormal."""
-    x = float32(-60) if x < float32(-60) else x
-    x = float32(128) if x > float32(128) else x
-    whole = np.rint(x)
-    f = x - whole
-    power = np.int32((np.int32(whole) + np.int32(127)) << np.int32(23)).view(np.float32)
-    return power * (float32(1) + f * (P1 + f * (P2 + f * (P3 + f * (P4 + f * (P5 + f * P6))))))
+@inline
+def _step(delta: Any, is_raw: bool) -> Any:
+    return softplus(delta) if is_raw else delta
+
+
+@inline
+def _through_step(grad: Any, delta: Any, is_raw: bool) -> Any:
+    return grad * sigmoid(delta) if is_raw else grad
 
 
 @kernel
-def _scan_forward(u: Array, delta: Array, rates: Array, B: Array, C: Array, D: Array, reverse: bool, y: Array) -> None:
-    (batch, length, channels), states = u.shape, len(rates)
-    tiles = (channels + TILE - 1) // TILE
-    for job in prange(batch * tiles):
-        image, low = job // tiles, job % tiles * TILE
-        high = min(low + TILE, channels)
-        h, skip = np.zeros((states, TILE), np.float32), D[low:high]
-        for step in range(length):
-            t = length - 1 - step if reverse else step
-            u_t, delta_t, y_t = u[image, t, low:high], delta[image, t, low:high], y[image, t, low:high]
-            for e in range(len(u_t)):
-                y_t[e] = skip[e] * u_t[e]
-            for n in range(states):
-                h_n, rate, b, c = h[n], rates[n, low:high], B[image, t, n], C[image, t, n]
-                for e in range(len(u_t)):
-                    h_n[e] = _exp2(delta_t[e] * rate[e]) * h_n[e] + delta_t[e] * u_t[e] * b
-                    y_t[e] += c * h_n[e]
-
-
-@kernel
-def _scan_backward(
-    dy: Array, u: Array, delta: Array, rates: Array, B: Array, C: Array, D: Array, reverse: bool,
-    du: Array, ddelta: Array, dA: Array, dB: Array, dC: Array, dD: Array,
+def scan_forward(
+    u: Array, delta: Array, rates: Array, B: Array, C: Array, D: Array, bias: Array, reverse: bool, is_raw: bool,
+    y: Array,
 ) -> None:  # fmt: skip
-    """One state at a time: run it forward again, keeping its history, then run its gradient g back.
-
-    dA and dD get a part from each image, and dB and dC one from each tile, so that no two threads write to one place.
-    """
-    (batch, length, channels), states = u.shape, len(rates)
-    tiles = (channels + TILE - 1) // TILE
-    for job in prange(batch * tiles):
-        image, tile = job // tiles, job % tiles
-        low, high = tile * TILE, min(tile * TILE + TILE, channels)
-        steps, skip, d_skip = np.zeros((length, 7 * TILE), np.float32), D[low:high], dD[image, low:high]
+    (batch, length, channels), states, groups = u.shape, B.shape[2], -(-len(D) // GROUP)
+    for job in prange(batch * groups):
+        image, low = job // groups, job % groups * GROUP
+        h = np.zeros((states, GROUP), np.float32)
         for step in range(length):
             t = length - 1 - step if reverse else step
-            row, u_t, delta_t, dy_t = (
-                steps[step],
-                u[image, t, low:high],
-                delta[image, t, low:high],
-                dy[image, t, low:high],
-            )
-            for e in range(len(u_t)):
-                row[DELTA + e], row[X + e], row[DY + e] = delta_t[e], delta_t[e] * u_t[e], dy_t[e]
-        for n in range(states):
-            own = np.zeros(4 * TILE, np.float32)
-            own[RATE : RATE + high - low] = rates[n, low:high]
+            for e in range(low, min(low + GROUP, channels), LANES):
+                u_t, delta_t = load(u, (image, t, e)), _step(load(delta, (image, t, e)) + load(bias, (e,)), is_raw)
+                x, y_t, tile = delta_t * u_t, load(D, (e,)) * u_t, e // LANES
+                for n in range(states):
+                    state = exp2(delta_t, load(rates, (tile, n, 0))) * load(h, (n, e - low)) + x * B[image, t, n]
+                    store(h, (n, e - low), state)
+                    y_t += state * C[image, t, n]
+                store(y, (image, t, e), y_t)
+
+
+@kernel
+def scan_backward(
+    dy: Array, u: Array, delta: Array, rates: Array, B: Array, C: Array, D: Array, bias: Array,
+    reverse: bool, is_raw: bool, du: Array, ddelta: Array, dA: Array, dB: Array, dC: Array, dD: Array, dbias: Array,
+) -> None:  # fmt: skip
+    """One tile of channels at a time: run it forward again, keeping its history, then run its gradient g back."""
+    (batch, length, channels), states, groups = u.shape, B.shape[2], len(dB)
+    for job in prange(batch * groups):
+        image, group = job // groups, job % groups
+        before, decays = (
+            np.empty((length + 1, states, LANES), np.float32),
+            np.empty((length, states, LANES), np.float32),
+        )
+        steps, g = np.empty((length, LANES), np.float32), np.empty((states, LANES), np.float32)
+        for e in range(group * GROUP, min(group * GROUP + GROUP, channels), LANES):
+            before[0], g[:], tile, d_skip, d_bias = 0, 0, e // LANES, fill(0), fill(0)
+            for t in range(length):
+                store(steps, (t, 0), _step(load(delta, (image, t, e)) + load(bias, (e,)), is_raw))
             for step in range(length):
                 t = length - 1 - step if reverse else step
-                row, b, d_c = steps[step], B[image, t, n], float32(0)
-                for e in range(TILE):
-                    row[DECAY + e], row[BEFORE + e] = _exp2(row[DELTA + e] * own[RATE + e]), own[H + e]
-                    own[H + e] = row[DECAY + e] * own[H + e] + row[X + e] * b
-                    d_c += row[DY + e] * own[H + e]
-                dC[tile, image, t, n] = d_c
+                delta_t, dy_t = load(steps, (t, 0)), load(dy, (image, t, e))
+                x = delta_t * load(u, (image, t, e))
+                for n in range(states):
+                    decay = exp2(delta_t, load(rates, (tile, n, 0)))
+                    state = decay * load(before, (step, n, 0)) + x * B[image, t, n]
+                    store(decays, (step, n, 0), decay)
+                    store(before, (step + 1, n, 0), state)
+                    dC[group, image, t, n] += total(state * dy_t)
             for step in range(length - 1, -1, -1):
                 t = length - 1 - step if reverse else step
-                row, b, c, d_b = steps[step], B[image, t, n], C[image, t, n], float32(0)
-                for e in range(TILE):
-                    d_state = own[G + e] + row[DY + e] * c
-                    d_b += d_state * row[X + e]
-                    row[D_X + e] += d_state * b
-                    own[G + e] = d_state * row[DECAY + e]
-                    d_exponent = own[G + e] * row[BEFORE + e]
-                    row[D_DELTA + e] += d_exponent * own[RATE + e]
-                    own[D_RATE + e] += d_exponent * row[DELTA + e]
-                dB[tile, image, t, n] = d_b
-            dA[image, n, low:high] = own[D_RATE : D_RATE + high - low]
-        for step in range(length):
-            t = length - 1 - step if reverse else step
-            row, u_t, du_t, ddelta_t = (
-                steps[step],
-                u[image, t, low:high],
-                du[image, t, low:high],
-                ddelta[image, t, low:high],
-            )
-            for e in range(len(u_t)):
-                du_t[e] = row[D_X + e] * row[DELTA + e] + skip[e] * row[DY + e]
-                ddelta_t[e] = row[D_X + e] * u_t[e] + row[D_DELTA + e] * LN_2
-                d_skip[e] += row[DY + e] * u_t[e]
+                delta_t, dy_t, u_t = load(steps, (t, 0)), load(dy, (image, t, e)), load(u, (image, t, e))
+                x, d_x, d_delta = delta_t * u_t, fill(0), fill(0)
+                for n in range(states):
+                    d_state = load(g, (n, 0)) + dy_t * C[image, t, n]
+                    dB[group, image, t, n] += total(d_state * x)
+                    d_x += d_state * B[image, t, n]
+                    d_before = d_state * load(decays, (step, n, 0))
+                    store(g, (n, 0), d_before)
+                    d_exponent = d_before * load(before, (step, n, 0))
+                    d_delta += d_exponent * load(rates, (tile, n, 0))
+                    store(dA, (image, tile, n, 0), load(dA, (image, tile, n, 0)) + d_exponent * delta_t)
+                store(du, (image, t, e), d_x * delta_t + load(D, (e,)) * dy_t)
+                biased = load(delta, (image, t, e)) + load(bias, (e,))
+                d_delta = _through_step(d_x * u_t + d_delta * LN_2, biased, is_raw)
+                store(ddelta, (image, t, e), d_delta)
+                d_skip, d_bias = d_skip + dy_t * u_t, d_bias + d_delta
+            store(dbias, (image, e), d_bias)
+            store(dD, (image, e), d_skip)
 
 
 @kernel
-def _decay_forward(delta: Array, rates: Array, means: Array) -> None:
-    for row in prange(len(delta)):
-        for n in range(len(rates)):
-            total = float32(0)
-            for e in range(delta.shape[1]):
-                total += _exp2(delta[row, e] * rates[n, e])
-            means[row, n] = total / delta.shape[1]
+def decay_forward(delta: Array, rates: Array, is_raw: bool, sums: Array) -> None:
+    (batch, length, channels), (tiles, states, _) = delta.shape, rates.shape
+    for image in prange(batch):
+        steps = np.empty(channels, np.float32)
+        for t in range(length):
+            for e in range(0, channels, LANES):
+                store(steps, (e,), _step(load(delta, (image, t, e)), is_raw))
+            for n in range(states):
+                decays = fill(0)
+                for tile in range(tiles):
+                    decays += exp2(load(steps, (tile * LANES,)), load(rates, (tile, n, 0)))
+                sums[image, t, n] = total(decays)
 
 
 @kernel
-def _decay_backward(grad: Array, delta: Array, rates: Array, ddelta: Array, dA: Array) -> None:
-    (rows, channels), parts = delta.shape, len(dA)
-    for part in prange(parts):
-        for row in range(part * rows // parts, (part + 1) * rows // parts):
-            for n in range(len(rates)):
-                share, rate, d_rate = float32(grad[row, n] / channels), rates[n], dA[part, n]
-                step, d_step = delta[row], ddelta[row]
-                for e in range(channels):
-                    step_e, rate_e = step[e], rate[e]
-                    d_exponent = share * _exp2(step_e * rate_e)
-                    d_step[e] += d_exponent * rate_e * LN_2
-                    d_rate[e] += d_exponent * step_e
+def decay_backward(grad: Array, delta: Array, rates: Array, is_raw: bool, ddelta: Array, dA: Array) -> None:
+    (batch, length, channels), (tiles, states, _) = delta.shape, rates.shape
+    for image in prange(batch):
+        steps = np.empty(channels, np.float32)
+        for t in range(length):
+            for e in range(0, channels, LANES):
+                store(steps, (e,), _step(load(delta, (image, t, e)), is_raw))
+            for tile in range(tiles):
+                step, d_step, index = load(steps, (tile * LANES,)), fill(0), (image, t, tile * LANES)
+                for n in range(states):
+                    rate = load(rates, (tile, n, 0))
+                    d_exponent = exp2(step, rate) * grad[image, t, n]
+                    d_step += d_exponent * rate
+                    store(dA, (image, tile, n, 0), load(dA, (image, tile, n, 0)) + d_exponent * step)
+                store(ddelta, index, _through_step(d_step * LN_2, load(delta, index), is_raw))
 
 
-def _launch(function: Callable[..., None], *arguments: Tensor | bool) -> None:
-    numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
-    function(*(x.detach().float().numpy() if isinstance(x, Tensor) else x for x in arguments))
+@inline
+def _convolve(x: Array, taps: Array, bias: Array, image: int, t: int, e: int, stride: int) -> Any:
+    """`taps[lag]` weighs the token that is `lag` strides before t."""
+    mixed = load(bias, (e,))
+    for lag in range(len(taps)):
+        if 0 <= t - lag * stride < x.shape[1]:
+            mixed += load(taps, (lag, e)) * load(x, (image, t - lag * stride, e))
+    return mixed
 
 
-def _rates(A: Tensor) -> Tensor:
-    return A.float().T.contiguous() / math.log(2)
+@kernel
+def conv_forward(x: Array, taps: Array, bias: Array, stride: int, u: Array) -> None:
+    batch, length, channels = x.shape
+    for image in prange(batch):
+        for t in range(length):
+            for e in range(0, channels, LANES):
+                mixed = _convolve(x, taps, bias, image, t, e, stride)
+                store(u, (image, t, e), mixed * sigmoid(mixed))
 
 
-def _empty(*shape: int) -> Tensor:
-    return torch.empty(shape, dtype=torch.float32)
-
-
-def scan_forward(u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, reverse: bool) -> Tensor:
-    _launch(_scan_forward, u, delta, _rates(A), B, C, D, reverse, y := _empty(*u.shape))
-    return y.to(u.dtype)
-
-
-def scan_backward(
-    dy: Tensor, u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, reverse: bool
-) -> tuple[Tensor, ...]:
-    du, ddelta = _empty(*u.shape), _empty(*u.shape)
-    dA, dD = _empty(len(u), *A.T.shape), _empty(len(u), len(D)).zero_()
-    dB, dC = _empty(2, math.ceil(len(D) / TILE), *B.shape)
-    _launch(_scan_backward, dy, u, delta, _rates(A), B, C, D, reverse, du, ddelta, dA, dB, dC, dD)
-    return du, ddelta, dA.sum(0).T, dB.sum(0), dC.sum(0), dD.sum(0)
-
-
-def decay_forward(delta: Tensor, A: Tensor) -> Tensor:
-    means = _empty(*delta.shape[:2], A.shape[1])
-    _launch(_decay_forward, delta.flatten(0, 1), _rates(A), means.flatten(0, 1))
-    return means
-
-
-def decay_backward(grad: Tensor, delta: Tensor, A: Tensor) -> tuple[Tensor, ...]:
-    # The number of parts does not follow the threads, so neither does the order of the sum.
-    ddelta, dA = _empty(*delta.shape).zero_(), _empty(math.ceil(grad[..., 0].numel() / 64), *A.T.shape).zero_()
-    _launch(_decay_backward, grad.flatten(0, 1), delta.flatten(0, 1), _rates(A), ddelta.flatten(0, 1), dA)
-    return ddelta, dA.sum(0).T
+@kernel
+def conv_backward(
+    du: Array, x: Array, taps: Array, bias: Array, stride: int, dx: Array, dtaps: Array, dbias: Array
+) -> None:
+    batch, length, channels = x.shape
+    for image in prange(batch):
+        dx[image] = 0
+        for t in range(length):
+            for e in range(0, channels, LANES):
+                mixed = _convolve(x, taps, bias, image, t, e, stride)
+                gate = sigmoid(mixed)
+                grad = load(du, (image, t, e)) * gate * (1 + mixed * (1 - gate))
+                store(dbias, (image, e), load(dbias, (image, e)) + grad)
+                for lag in range(len(taps)):
+                    if 0 <= t - lag * stride < length:
+                        source = (image, t - lag * stride, e)
+                        store(dx, source, load(dx, source) + grad * load(taps, (lag, e)))
+                        store(dtaps, (image, lag, e), load(dtaps, (image, lag, e)) + grad * load(x, source))

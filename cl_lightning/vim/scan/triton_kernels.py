@@ -1,17 +1,12 @@
-"""The scan on CUDA.
+"""The kernels of CUDA.
 
 A program takes one image and a tile of channels through time, with their states in registers as (states, channels).
 There are enough images and tiles to fill a GPU, so no work goes into a parallel scan over time.
 """
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-TILE = 32  # one warp, and one channel a thread
-CHUNK = 8  # steps whose states the backward pass holds at a time
-ROWS = 64  # that a program of `_decay_backward` takes
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -45,7 +40,7 @@ def _advance(h: tl.tensor, a: tl.tensor, u: tl.tensor, delta: tl.tensor, b: tl.t
 
 
 @triton.jit
-def _scan_forward(
+def scan_forward(
     U: tl.tensor, Delta: tl.tensor, A: tl.tensor, B: tl.tensor, C: tl.tensor, D: tl.tensor, Y: tl.tensor,
     L: int, E: int, N: int, REVERSE: tl.constexpr, TILE: tl.constexpr, STATES: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -59,7 +54,7 @@ def _scan_forward(
 
 
 @triton.jit
-def _scan_backward(
+def scan_backward(
     DY: tl.tensor, U: tl.tensor, Delta: tl.tensor, A: tl.tensor, B: tl.tensor, C: tl.tensor, D: tl.tensor,
     DU: tl.tensor, DDelta: tl.tensor, DA: tl.tensor, DB: tl.tensor, DC: tl.tensor, DD: tl.tensor, Scratch: tl.tensor,
     L: int, E: int, N: int, REVERSE: tl.constexpr, TILE: tl.constexpr, STATES: tl.constexpr, CHUNK: tl.constexpr,
@@ -110,7 +105,7 @@ def _scan_backward(
 
 
 @triton.jit
-def _decay_forward(
+def decay_forward(
     Delta: tl.tensor, A: tl.tensor, Means: tl.tensor, R: int, E: int, N: int, ROWS: tl.constexpr, STATES: tl.constexpr
 ) -> None:
     rows, n = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, STATES)
@@ -122,7 +117,7 @@ def _decay_forward(
 
 
 @triton.jit
-def _decay_backward(
+def decay_backward(
     Grad: tl.tensor, Delta: tl.tensor, A: tl.tensor, DDelta: tl.tensor, DA: tl.tensor,
     R: int, E: int, N: int, ROWS: tl.constexpr, TILE: tl.constexpr, STATES: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -135,47 +130,3 @@ def _decay_backward(
         d_a += d_exponent * delta[None, :]
         tl.store(DDelta + row * E + e, tl.sum(d_exponent * a, 0), e < E)
     tl.store(DA + (part * N + n[:, None]) * E + e[None, :], d_a, (n < N)[:, None] & (e < E)[None, :])
-
-
-def _launch(kernel: triton.JITFunction, grid: tuple[int, ...], A: Tensor, *arguments: object, **constants: int) -> None:
-    (channels, states), device = A.shape, A.device.index if A.is_cuda else -1  # the interpreter's tensors are not
-    with torch.cuda.device(device):
-        kernel[grid](*arguments, channels, states, STATES=triton.next_power_of_2(states), num_warps=1, **constants)
-
-
-def _empty(like: Tensor, *shape: int) -> Tensor:
-    return like.new_empty(shape, dtype=torch.float32)
-
-
-def scan_forward(u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, reverse: bool) -> Tensor:
-    y, grid = torch.empty_like(u), (len(u), triton.cdiv(len(D), TILE))
-    _launch(_scan_forward, grid, A, u, delta, A.T.contiguous(), B, C, D, y, u.shape[1], REVERSE=reverse, TILE=TILE)
-    return y
-
-
-def scan_backward(
-    dy: Tensor, u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, reverse: bool
-) -> tuple[Tensor, ...]:
-    """dA and dD get a part from each image, and dB and dC one from each tile, so that no sum needs an atomic."""
-    (batch, length, states), tiles = B.shape, triton.cdiv(len(D), TILE)
-    du, ddelta = torch.empty_like(u), torch.empty_like(delta)
-    dA, dD = _empty(u, batch, states, len(D)), _empty(u, batch, len(D))
-    dB, dC = _empty(u, batch, length, tiles, states), _empty(u, batch, length, tiles, states)
-    scratch = _empty(u, batch, tiles, triton.cdiv(length, CHUNK) + CHUNK, triton.next_power_of_2(states), TILE)
-    tensors = (dy, u, delta, A.T.contiguous(), B, C, D, du, ddelta, dA, dB, dC, dD, scratch)
-    _launch(_scan_backward, (batch, tiles), A, *tensors, length, REVERSE=reverse, TILE=TILE, CHUNK=CHUNK)
-    return du, ddelta, dA.sum(0).T, dB.sum(2), dC.sum(2), dD.sum(0)
-
-
-def decay_forward(delta: Tensor, A: Tensor) -> Tensor:
-    means, rows = _empty(delta, *delta.shape[:2], A.shape[1]), delta[..., 0].numel()
-    _launch(_decay_forward, (triton.cdiv(rows, 8),), A, delta, A, means, rows, ROWS=8)
-    return means
-
-
-def decay_backward(grad: Tensor, delta: Tensor, A: Tensor) -> tuple[Tensor, ...]:
-    rows = delta[..., 0].numel()
-    grid = (triton.cdiv(rows, ROWS), triton.cdiv(len(A), TILE))
-    ddelta, dA = torch.empty_like(delta), _empty(delta, grid[0], *A.T.shape)
-    _launch(_decay_backward, grid, A, grad, delta, A.T.contiguous(), ddelta, dA, rows, ROWS=ROWS, TILE=TILE)
-    return ddelta, dA.sum(0).T

@@ -1,0 +1,31 @@
+"""What the accuracy studies share. Each run has its own folder, so an interrupted study goes on where it stopped."""
+
+import contextlib
+import io
+import re
+import statistics
+from pathlib import Path
+
+import torch
+
+from cl_lightning.runs import config, verbs
+
+
+def run(words: str, seed: int, root: Path | None, out: Path) -> dict:
+    """Fit on one thread, which makes the result the same however many run side by side."""
+    torch.set_num_threads(1)
+    configs = [word for word in words.split() if not word.startswith("--")]
+    folder = out / re.sub(r"[^\w.]+", "-", f"{words} seed{seed}")
+    flags = [word for word in words.split() if word.startswith("--")]
+    flags += [
+        f"--seed_everything={seed}",
+        f"--data.root={root or 'null'}",
+        f"--run_dir={folder}",
+        "--trainer.accelerator=cpu",
+    ]
+    with contextlib.redirect_stdout(io.StringIO()):
+        return verbs.fit(config.load(configs), "", [*flags, "--trainer.enable_progress_bar=false"])
+
+
+def spread(values: list[float]) -> str:
+    return f"{statistics.mean(values):.2f}" + (f" ± {statistics.stdev(values):.2f}" if len(values) > 1 else "")

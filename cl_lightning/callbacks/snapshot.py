@@ -1,0 +1,44 @@
+"""The old model, which all mechanisms that distil share."""
+
+from copy import deepcopy
+
+import torch
+from torch import Tensor
+
+from cl_lightning.errors import InputError
+from cl_lightning.tasks import Mechanism, Step
+from cl_lightning.vim import Vim, VimModule
+from cl_lightning.vim.network import Output
+
+
+class Snapshot(Mechanism[VimModule]):
+    """Keeps the network as the last task left it, and runs it at most once a step, however many ask."""
+
+    saved = ("weights",)
+
+    def __init__(self) -> None:
+        self.weights: dict[str, Tensor] = {}
+        self._network: Vim | None = None
+        self._latest: tuple[Tensor, Output] | None = None
+
+    @staticmethod
+    def needed_by(mechanism: Mechanism, module: VimModule) -> "Snapshot":
+        if (snapshot := module.mechanism(Snapshot)) is None:
+            raise InputError(f"{type(mechanism).__name__} distils from the old model: add the mechanism Snapshot too.")
+        return snapshot
+
+    def on_task_start(self, module: VimModule) -> None:
+        self.weights = module.copy_weights() if module.task else {}
+
+    @torch.no_grad()
+    def output(self, module: VimModule, step: Step) -> Output:
+        """Return what the old model makes of `step.whole`, mixed and augmented as the new one saw it."""
+        if self._network is None:
+            self._network = deepcopy(module.network).requires_grad_(False)
+            self._network.load_state_dict(self.weights, assign=True)
+        if self._latest is None or self._latest[0] is not step.whole.inputs:
+            self._latest = step.whole.inputs, self._network(step.whole.inputs)
+        return self._latest[1]
+
+    def on_task_end(self, module: VimModule) -> None:
+        self.weights, self._network, self._latest = {}, None, None

@@ -1,0 +1,161 @@
+"""The Vim LightningModule."""
+
+import hashlib
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+import torch.nn.functional as F
+from jsonargparse.typing import NonNegativeFloat, PositiveFloat, PositiveInt
+from timm.data.mixup import mixup_target
+from timm.optim import param_groups_weight_decay
+from timm.scheduler import CosineLRScheduler
+from torch import Tensor
+
+from cl_lightning.errors import InputError
+from cl_lightning.tasks import Batch, Step, TaskModule
+from cl_lightning.tasks.samples import Inputs, Samples
+from cl_lightning.vim import weights
+from cl_lightning.vim.augmentation import Augmentation, Transform
+from cl_lightning.vim.network import Output, Vim
+from cl_lightning.vim.pictures import Pictures, checked
+from cl_lightning.vim.scan.ops import back_end_for
+
+log = logging.getLogger(__name__)
+
+
+class VimModule(TaskModule):
+    """Fine-tunes all of a Vision Mamba on each task. The defaults are Vim-small, as Inf-SSM trains it on Caltech-256.
+
+    Args:
+        pretrained: `official` for the authors' tiny or small weights, a file in their layout,
+            `hf-hub:OWNER/REPOSITORY/FILE`, or null to start from random weights. The head is always new.
+        width: 192 for Vim-tiny, 384 for Vim-small.
+        depth: Blocks.
+        patch_size: The side of a token, in pixels.
+        image_size: The side that images are cut to. Pretrained positions are resized to suit it.
+        states: Of each channel's state-space system.
+        augmentation: How images are changed.
+        lr: AdamW's learning rate, before `lr_scale`.
+        lr_scale: Task t, counted from 1, learns at lr × lr_scale^t.
+        warmup_lr: Where a task's warm-up starts.
+        min_lr: Where its cosine ends.
+        warmup_epochs: The length of the warm-up.
+        lr_by_step: Change the rate at every step, which suits few epochs. Otherwise it changes by epoch.
+        weight_decay: AdamW's, on all matrices but the positions and the class token.
+        epochs: Epochs of each task.
+    """
+
+    holds_its_weights = True
+
+    def __init__(
+        self,
+        pretrained: str | None = "official",
+        width: PositiveInt = 384,
+        depth: PositiveInt = 24,
+        patch_size: PositiveInt = 16,
+        image_size: PositiveInt = 224,
+        states: PositiveInt = 16,
+        augmentation: Augmentation = Augmentation(),  # noqa: B008
+        lr: NonNegativeFloat = 1e-4,
+        lr_scale: PositiveFloat = 0.5,
+        warmup_lr: NonNegativeFloat = 1e-5,
+        min_lr: NonNegativeFloat = 1e-5,
+        warmup_epochs: NonNegativeFloat = 5,
+        lr_by_step: bool = False,
+        weight_decay: NonNegativeFloat = 0.1,
+        epochs: PositiveInt = 40,
+    ) -> None:
+        super().__init__(int(epochs))
+        if image_size % patch_size:
+            raise InputError(f"--model.image_size {image_size} is no multiple of --model.patch_size {patch_size}.")
+        sizes = {"width": width, "depth": depth, "patch_size": patch_size, "image_size": image_size, "states": states}
+        self.sizes = {name: int(size) for name, size in sizes.items()}
+        self.source = None if pretrained is None else weights.source_of(pretrained, width)
+        self.transform = Transform(int(image_size), augmentation)
+        self.lr, self.lr_scale, self.weight_decay = float(lr), float(lr_scale), float(weight_decay)
+        self.warmup_lr, self.min_lr = float(warmup_lr), float(min_lr)
+        self.warmup_epochs, self.lr_by_step = float(warmup_epochs), lr_by_step
+        self.is_old_in_loss = False  # a mechanism that replays old classes sets it
+        self._hash: dict[str, str] = {}
+
+    def build(self) -> None:
+        if self.data.origin:
+            raise InputError(f"{self.data.origin.folder} holds features, but Vim learns from images.")
+        self.network = Vim(len(self.scenario.classes), **self.sizes)
+        if self.trainer.state.fn != "fit":  # the run's checkpoint has every weight
+            return
+        back_end_for(self.trainer.strategy.root_device.type)  # which names it in the log, before any progress bar
+        if self.source is None:
+            log.info("Vim starts from random weights, since model.pretrained is null.")
+            return
+        weights.load_weights(self.network, path := weights.find(self.source), with_head=False)
+        with path.open("rb") as file:
+            self._hash = {"sha256": hashlib.file_digest(file, "sha256").hexdigest()}
+
+    def describe(self) -> dict[str, str]:
+        model = "Vim, " + ", ".join(f"{name} {size}" for name, size in self.sizes.items())
+        return {"model": model, "pretrained": Path(self.source).name if self.source else "none"} | self._hash
+
+    def prepare(self, samples: Samples) -> Pictures:
+        bar = self.trainer.progress_bar_callback
+        return Pictures(checked(cast(Any, samples.items), bool(bar) and self.trainer.is_global_zero), self.transform)
+
+    def augmented(self, inputs: Inputs, *purpose: object) -> Pictures:
+        return replace(cast(Pictures, inputs), seed=self.generator("augment", *purpose).initial_seed())
+
+    def forward(self, inputs: Tensor) -> Output:
+        output = self.network(inputs, keep_systems=self.training)
+        return output._replace(logits=output.logits[:, : self.new_labels.stop])
+
+    def copy_weights(self) -> dict[str, Tensor]:
+        return {name: weight.clone() for name, weight in self.network.state_dict().items()}
+
+    @torch.no_grad()
+    def apply_to(self, inputs: Inputs, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Return these rows' features and logits over all classes, later ones too, on every rank."""
+
+        def outputs(rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+            for some_rows in rows.split(self.data.batch_size):
+                yield self.network(inputs[some_rows].to(self.device), keep_systems=False)[:2]
+
+        parts = rows.tensor_split(self.trainer.world_size)
+        mine, start = parts[self.global_rank], sum(map(len, parts[: self.global_rank]))
+        padding = (0, 0, start, len(rows) - start - len(mine))
+        features, logits = (self.summed(F.pad(torch.cat(x), padding)) for x in zip(*outputs(mine), strict=True))
+        return features, logits
+
+    def training_step(self, batch: Batch, batch_index: int) -> Tensor:
+        seed = self.generator("mix", batch_index).initial_seed()
+        inputs, targets = self.transform.mix(batch.inputs, batch.labels, len(self.scenario.classes), seed)
+        return super().training_step(batch._replace(inputs=inputs, targets=targets), batch_index)
+
+    def cross_entropy(self, logits: Tensor, step: Step) -> Tensor:
+        """Over the current task's classes alone, unless old ones are replayed.
+
+        As in the authors' code, targets are smoothed over all classes, and then cut to those in the loss.
+        """
+        replayed, smoothing = step.whole.labels[len(step.batch.labels) :], self.transform.settings.label_smoothing
+        extra = mixup_target(replayed, len(self.scenario.classes), smoothing=smoothing)
+        classes = slice(0 if self.is_old_in_loss else self.new_labels.start, self.new_labels.stop)
+        targets = F.normalize(torch.cat([cast(Tensor, step.batch.targets), extra])[:, classes], p=1)
+        return F.cross_entropy(logits[:, classes], targets, reduction="sum")
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        groups = param_groups_weight_decay(
+            self.network, self.weight_decay, no_weight_decay_list=("pos_embed", "cls_token")
+        )
+        lr = self.lr * self.lr_scale ** (self.task + 1)
+        # Under mixed precision, Lightning can neither clip a fused optimizer's gradients nor show them unscaled.
+        optimizer = torch.optim.AdamW(groups, lr, fused=self.trainer.precision == "32-true")
+        warm_up: dict[str, Any] = {"warmup_t": self.warmup_epochs, "warmup_lr_init": self.warmup_lr}
+        # There is one cycle, so its decay changes nothing. It keeps timm from warning about a single epoch.
+        self._rates = CosineLRScheduler(optimizer, self.epochs, self.min_lr, cycle_decay=0, **warm_up)
+        return optimizer
+
+    def on_train_batch_start(self, batch: Batch, batch_index: int) -> None:
+        """The rate follows from the place in the task alone, so a resumed run needs no state for it."""
+        self._rates.step(cast(int, self.epoch + self.lr_by_step * batch_index / self.trainer.num_training_batches))

@@ -1,0 +1,148 @@
+"""Sixteen floats that numba treats as one number, and that LLVM maps onto the CPU's vector registers.
+
+Loops that are left to the auto-vectoriser are a third slower, since they keep in memory what could stay in registers.
+"""
+
+import inspect
+import math
+import operator
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+LANES = 16
+FLOATS, INTEGERS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)
+LOG2_E = 1 / math.log(2)
+ROUNDER = 1.5 * 2**23 + 127  # a sum with it is a whole number, whose lowest bits are a float's exponent
+inline = njit(forceinline=True)
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """Compile and cache a kernel. numba watches the kernel's own file only, so this one's hash goes into its name."""
+    function.__qualname__ += f"_{zlib.crc32(Path(__file__).read_bytes()):x}"
+    return njit(parallel=True, cache=True, error_model="numpy")(function)
+
+
+class Lanes(types.Type):
+    """numba's type of such a vector. It has `+`, `-`, `*` and `/`, also with a number, which fills all lanes."""
+
+
+VECTOR = Lanes("lanes")
+
+
+@register_model(Lanes)
+class _Model(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Any) -> None:
+        super().__init__(manager, kind, FLOATS)
+
+
+def _instruction(emit: Callable[..., Any], result: Any = VECTOR) -> Any:
+    """Turn `emit(builder, *vectors)`, which writes LLVM code, into a function of vectors or numbers."""
+
+    def vector(context: Any, builder: Any, value: Any, kind: Any) -> Any:
+        if kind == VECTOR:
+            return value
+        number = context.cast(builder, value, kind, types.float32)
+        first = builder.insert_element(FLOATS(None), number, INTEGERS.element(0))
+        return builder.shuffle_vector(first, first, INTEGERS(None))
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return emit(builder, *(vector(context, builder, *each) for each in zip(values, signature.args, strict=True)))
+
+    def typed(typing: Any, *kinds: Any) -> Any:
+        return result(*kinds), generate
+
+    typed.__signature__ = inspect.signature(emit)  # type: ignore[attr-defined]
+    return intrinsic(typed)
+
+
+def _call(builder: Any, name: str, result: Any, *values: Any, **options: Any) -> Any:
+    kind = ir.FunctionType(result, [value.type for value in values])
+    function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{LANES}f32")
+    return builder.call(function, values, **options)
+
+
+def _define(name: str, *symbols: Any) -> None:
+    """A product and a sum may fuse, but nothing is reordered, and a NaN gets through."""
+    function = _instruction(lambda ll, x, y: getattr(ll, name)(x, y, flags=["contract"]))
+    for symbol in symbols:
+        overload(symbol)(lambda x, y: (lambda x, y: function(x, y)) if VECTOR in (x, y) else None)
+
+
+_define("fadd", operator.add, operator.iadd)
+_define("fsub", operator.sub)
+_define("fmul", operator.mul, operator.imul)
+_define("fdiv", operator.truediv)
+fill = _instruction(lambda ll, x: x)
+total = _instruction(
+    lambda ll, x: _call(ll, "vector.reduce.fadd", FLOATS.element, FLOATS.element(-0.0), x, fastmath=["reassoc"]),
+    types.float32,
+)
+_fma = _instruction(lambda ll, x, y, z: _call(ll, "fmuladd", FLOATS, x, y, z))
+_at_least = _instruction(lambda ll, x, low: ll.select(ll.fcmp_ordered(">", low, x), low, x))
+_at_most = _instruction(lambda ll, x, high: ll.select(ll.fcmp_ordered("<", high, x), high, x))
+_as_exponent = _instruction(lambda ll, x: ll.bitcast(ll.shl(ll.bitcast(x, INTEGERS), INTEGERS([23] * LANES)), FLOATS))
+
+
+def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    kind, index_kinds = signature.args[:2]
+    indices = zip(cgutils.unpack_tuple(builder, values[1]), index_kinds, strict=True)
+    places = [context.cast(builder, index, its_kind, types.intp) for index, its_kind in indices]
+    first = cgutils.get_item_pointer(
+        context, builder, kind, context.make_array(kind)(context, builder, values[0]), places
+    )
+    return builder.bitcast(first, FLOATS.as_pointer())
+
+
+@intrinsic
+def _load(typing: Any, array: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(_address(context, builder, signature, values), align=4)
+
+    return VECTOR(array, index), generate
+
+
+@intrinsic
+def _store(typing: Any, array: Any, index: Any, x: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        builder.store(values[2], _address(context, builder, signature, values), align=4)
+
+    return types.void(array, index, x), generate
+
+
+load: Any = _load  # load(array, index): the floats from a tuple `index` on, along a contiguous last axis
+store: Any = _store  # store(array, index, vector)
+
+# 2ˣ on [−½, ½], to 7e-6: the interpolant at Chebyshev's points of (2ˣ − 1) / x, so that 2⁰ is exactly 1.
+_FIT = np.polynomial.Chebyshev.interpolate(lambda x: np.expm1(x * math.log(2)) / x, 3, domain=[-0.5, 0.5])
+P1, P2, P3, P4 = _FIT.convert(kind=np.polynomial.Polynomial).coef
+
+
+@inline
+def exp2(x: Any, y: Any) -> Any:
+    """Return 2ˣʸ: a polynomial for the fraction, and the whole part put into the exponent. It never gets denormal."""
+    rounded = _fma(x, y, ROUNDER)
+    f = _fma(x, y, ROUNDER - rounded)
+    power = _as_exponent(_at_most(_at_least(rounded, ROUNDER - 60), ROUNDER + 128))
+    return power * (1 + f * (P1 + f * (P2 + f * (P3 + f * P4))))
+
+
+@inline
+def sigmoid(x: Any) -> Any:
+    return 1 / (1 + exp2(x, fill(-LOG2_E)))
+
+
+@inline
+def softplus(x: Any) -> Any:
+    """max(x, 0) + log(1 + z) with z = exp(−|x|), where the log is the series of 2 artanh(z / (2 + z))."""
+    z = exp2(_at_least(x, 0 - x), fill(-LOG2_E))
+    s = z / (2 + z)
+    q = s * s
+    return _at_least(x, 0) + s * (2 + q * (2 / 3 + q * (2 / 5 + q * (2 / 7 + q * (2 / 9)))))

@@ -1,0 +1,4 @@
+# Overlay for Vim: Experience Replay, with exemplars.
+extends: seq.yaml
+mechanisms:
+  er: {class_path: cl_lightning.callbacks.Er}

@@ -1,0 +1,4 @@
+# Overlay for Vim: Memory Aware Synapses.
+extends: seq.yaml
+mechanisms:
+  mas: {class_path: cl_lightning.callbacks.Mas}

@@ -1,0 +1,4 @@
+# Overlay for Vim: Synaptic Intelligence.
+extends: seq.yaml
+mechanisms:
+  si: {class_path: cl_lightning.callbacks.Si}
