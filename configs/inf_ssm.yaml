@@ -1,2 +1,2 @@
 # Overlay for Vim: Inf-SSM on top of a baseline, with the experiment's own distance and weight.
-mechanisms: {snapshot: true, inf_ssm: true}
+mechanisms: {inf_ssm: true}

@@ -1,5 +1,4 @@
 # Overlay for Vim: LUCIR, with exemplars.
 extends: seq.yaml
 mechanisms:
-  snapshot: true
   lucir: {class_path: cl_lightning.callbacks.Lucir}

@@ -27,13 +27,11 @@ class Er(Rehearsal):
     """
 
     saved = (*Rehearsal.saved, "seen")
+    adds_old_classes = True
 
     def __init__(self, size: PositiveInt = 2000, batch_size: PositiveInt | None = None) -> None:
         super().__init__(size)
         self.batch_size, self.seen = batch_size, 0
-
-    def on_build(self, module: VimModule) -> None:
-        module.is_old_in_loss = True
 
     def extra_samples(self, module: VimModule, batch_index: int) -> Batch | None:
         return self.batch(

@@ -50,7 +50,8 @@ def herd(features: Tensor, count: int) -> Tensor:
 class Lucir(Rehearsal):
     """A cosine head, features that keep their direction, and a margin between exemplars and the new classes.
 
-    An epoch shows each exemplar once. Herding picks them, and a new class's embedding starts at its mean feature.
+    An epoch shows each exemplar once, as far as that at most doubles a batch. Herding picks them, and a new class's
+    embedding starts at its mean feature.
 
     Args:
         size: Exemplars kept, with equal room for each class.
@@ -59,6 +60,8 @@ class Lucir(Rehearsal):
         rivals: K, the new classes that each exemplar is ranked against.
         scale: Where the head's scale starts. From the paper's 1, AdamW's small steps would not take it far enough.
     """
+
+    adds_old_classes = True
 
     def __init__(
         self,
@@ -72,7 +75,7 @@ class Lucir(Rehearsal):
         self.weight, self.margin, self.rivals, self.scale = float(weight), float(margin), int(rivals), float(scale)
 
     def on_build(self, module: VimModule) -> None:
-        self._snapshot, module.is_old_in_loss = Snapshot.needed_by(self, module), True
+        self._snapshot = Snapshot.needed_by(self, module)
         self._head = module.network.head = CosineHead(module.network.get_parameter("head.weight"), self.scale)
 
     def _classes(self, module: VimModule) -> list[tuple[Tensor, Tensor]]:
@@ -90,7 +93,8 @@ class Lucir(Rehearsal):
 
     def on_epoch_begin(self, module: VimModule) -> None:
         self._head.fixed = module.new_labels.start
-        self._places = self.draw(module, self.size).tensor_split(int(module.trainer.num_training_batches))
+        steps = int(module.trainer.num_training_batches)
+        self._places = self.draw(module, steps * module.data.batch_size).tensor_split(steps)
 
     def extra_samples(self, module: VimModule, batch_index: int) -> Batch | None:
         self._share = len(self._places[batch_index]) / module.trainer.world_size

@@ -9,15 +9,14 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from cl_lightning.tasks import Batch, Mechanism
+from cl_lightning.tasks.samples import places_in_class
 from cl_lightning.vim import VimModule
 from cl_lightning.vim.pictures import Pictures
 
 
 def balanced(labels: Tensor, size: int) -> Tensor:
     """Return the rows, in order, of each class's first images: `size` in all, as evenly as the classes allow."""
-    order, counts = labels.argsort(stable=True), labels.bincount()
-    places = order.argsort() - (counts.cumsum(0) - counts)[labels]
-    return places.argsort(stable=True)[:size].sort().values
+    return places_in_class(labels, torch.arange(len(labels))).argsort(stable=True)[:size].sort().values
 
 
 class Rehearsal(Mechanism[VimModule]):
@@ -31,8 +30,10 @@ class Rehearsal(Mechanism[VimModule]):
         self.labels = torch.empty(0, dtype=torch.long)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """The memory stays on the CPU."""
-        self.exemplars = len(self.images)
+        self._note_images()  # and leave them on the CPU
+
+    def _note_images(self) -> None:
+        self._arrays, self.exemplars = [image.numpy() for image in self.images], len(self.images)
 
     def keep(self, module: VimModule, old: Tensor, new: Tensor) -> None:
         """Keep these places of the memory, and then these of the current task's images."""
@@ -43,7 +44,8 @@ class Rehearsal(Mechanism[VimModule]):
                 ImageOps.cover(picture, (side, side), Image.Resampling.BICUBIC) if min(picture.size) > side else picture
             )
             self.images.append(torch.from_numpy(np.array(small)))
-        self.labels, self.exemplars = torch.cat([self.labels[old], labels[new]]), len(self.images)
+        self.labels = torch.cat([self.labels[old], labels[new]])
+        self._note_images()
 
     def keep_balanced(self, module: VimModule, ranked: Tensor) -> tuple[Tensor, Tensor]:
         """Give all classes equal room. `ranked` lists the task's images, best first. Return what `keep` was given."""
@@ -57,7 +59,7 @@ class Rehearsal(Mechanism[VimModule]):
         return torch.randperm(len(self.images), generator=module.generator("memory", *purpose))[:count]
 
     def pictures(self, module: VimModule) -> Pictures:
-        return Pictures(self.images, module.transform)
+        return Pictures(self._arrays, module.transform)
 
     def batch(self, module: VimModule, places: Tensor, batch_index: int) -> Batch | None:
         """Return this rank's part of these exemplars, augmented."""

@@ -3,6 +3,7 @@
 from copy import deepcopy
 
 import torch
+from lightning import LightningModule, Trainer
 from torch import Tensor
 
 from cl_lightning.errors import InputError
@@ -19,7 +20,7 @@ class Snapshot(Mechanism[VimModule]):
     def __init__(self) -> None:
         self.weights: dict[str, Tensor] = {}
         self._network: Vim | None = None
-        self._latest: tuple[Tensor, Output] | None = None
+        self._latest: Output | None = None
 
     @staticmethod
     def needed_by(mechanism: Mechanism, module: VimModule) -> "Snapshot":
@@ -36,9 +37,12 @@ class Snapshot(Mechanism[VimModule]):
         if self._network is None:
             self._network = deepcopy(module.network).requires_grad_(False)
             self._network.load_state_dict(self.weights, assign=True)
-        if self._latest is None or self._latest[0] is not step.whole.inputs:
-            self._latest = step.whole.inputs, self._network(step.whole.inputs)
-        return self._latest[1]
+        if self._latest is None:
+            self._latest = self._network(step.whole.inputs)
+        return self._latest
+
+    def on_before_backward(self, trainer: Trainer, module: LightningModule, loss: Tensor) -> None:
+        self._latest = None
 
     def on_task_end(self, module: VimModule) -> None:
-        self.weights, self._network, self._latest = {}, None, None
+        self.weights, self._network = {}, None

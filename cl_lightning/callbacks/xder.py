@@ -1,6 +1,7 @@
 """X-DER (Boschini et al., Class-Incremental Continual Learning into the eXtended DER-verse, arXiv 2201.00766)."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from cl_lightning.callbacks.rehearsal import Rehearsal
 from cl_lightning.tasks import Step
 from cl_lightning.vim import VimModule
+from cl_lightning.vim.augmentation import Augmentation, Transform
 
 
 def implant(stored: Tensor, fresh: Tensor, labels: Tensor, classes: slice, attenuation: float) -> Tensor:
@@ -49,7 +51,7 @@ class XDer(Rehearsal):
         beta: The weight of the exemplars' cross-entropy, over the old classes.
         attenuation: γ. Updated logits stay below this share of the true class's.
         preparation: λ, the weight of the contrastive loss on each later task's head.
-        contrasted: New images in a step, and as many exemplars, that this loss takes two views of.
+        contrasted: New images in a step, and as many exemplars, that this loss takes two strongly augmented views of.
         temperature: Of that loss.
         constraint: η, the weight of the hinge that keeps past and future logits below the true one.
         margin: Of that hinge.
@@ -76,6 +78,10 @@ class XDer(Rehearsal):
         self.constraint, self.margin = constraint, margin
         self.logits = torch.empty(0)
 
+    def on_build(self, module: VimModule) -> None:
+        strong = replace(module.transform.settings, least_crop=0.2, policy=Augmentation.policy)
+        self._strong = Transform(module.transform.size, strong)
+
     def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, batch_index: int) -> None:
         self._index = batch_index
 
@@ -89,7 +95,11 @@ class XDer(Rehearsal):
         new = torch.randperm(len(rows), generator=module.generator("contrast", self._index))[: self.contrasted]
         old = self.draw(module, self.contrasted, "contrast", self._index)
         sources = [("new", inputs, rows[new]), ("old", self.pictures(module), old)]
-        views = [module.augmented(each, name, self._index, view)[at] for view in (0, 1) for name, each, at in sources]
+        views = [
+            replace(module.augmented(pictures, name, self._index, view), transform=self._strong)[places]
+            for view in (0, 1)
+            for name, pictures, places in sources
+        ]
         logits = module.network(torch.cat(views).to(module.device)).logits.float()
         heads = logits.split(list(module.scenario.task_sizes), dim=1)[module.task + 1 :]
         labels = torch.cat([labels[new], self.labels[old]]).repeat(2).to(module.device)

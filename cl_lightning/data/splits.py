@@ -5,33 +5,28 @@ import logging
 from pathlib import Path, PureWindowsPath
 
 import torch
-from torch import Tensor
 
 from cl_lightning.data.source import ids_of
 from cl_lightning.errors import InputError, some
 from cl_lightning.files import read_text
-from cl_lightning.tasks.samples import Samples
+from cl_lightning.tasks.samples import Samples, places_in_class
 
 log = logging.getLogger(__name__)
 
 
-def _places(samples: Samples) -> tuple[Tensor, Tensor]:
-    """Return each sample's place in its class, by id, and the size of its class."""
-    by_id = samples.ids.argsort(stable=True)
-    order = by_id[samples.labels[by_id].argsort(stable=True)]
-    sizes = samples.labels.bincount()
-    return order.argsort() - (sizes.cumsum(0) - sizes)[samples.labels], sizes[samples.labels]
-
-
 def hold_out(samples: Samples, share: float) -> tuple[Samples, Samples]:
     """Split each class into the rest and a share. A class of two or more gives at least one, and each keeps one."""
-    place, size = _places(samples)
+    place, size = places_in_class(samples.labels, samples.ids), samples.labels.bincount()[samples.labels]
     held = place < (size.double() * share).round().clamp(min=1).minimum(size - 1)
     return samples[~held], samples[held]
 
 
 def cap(samples: Samples, images_per_class: int | None) -> Samples:
-    return samples if images_per_class is None else samples[_places(samples)[0] < images_per_class]
+    return (
+        samples
+        if images_per_class is None
+        else samples[places_in_class(samples.labels, samples.ids) < images_per_class]
+    )
 
 
 def split_by_list(samples: Samples, path: Path) -> tuple[Samples, Samples]:

@@ -76,11 +76,12 @@ def _apply(merged: Settings, layer: Settings, name: str, last_on: Settings) -> S
     if not isinstance(named, dict):
         raise InputError(f"{name}: `mechanisms` must map a name to each mechanism, or to null to switch it off.")
     last_on |= {key: value for key, value in known.items() if value}
+    back_on = {}
     for key, value in named.items():
         if value is True:
             if key not in last_on:
                 raise InputError(f"{name} switches {key!r} back on, but the configs before it have no such mechanism.")
-            named[key] = last_on[key]
+            back_on[key] = last_on[key]
         if value is None and key not in known and (hint := suggest(key, known)):
             raise InputError(f"{name} switches off {key!r}, but there is no such mechanism.{hint}")
         if isinstance(value, dict) and "class_path" not in value and not known.get(key):
@@ -88,13 +89,14 @@ def _apply(merged: Settings, layer: Settings, name: str, last_on: Settings) -> S
                 f"{name} changes the mechanism {key!r}, which the configs before it lack or switch off. "
                 f"Reorder them, or give it a class_path.{suggest(key, known.keys() - {key})}"
             )
-    return merge(merged, layer)
+    return merge(merged, layer | {"mechanisms": named | back_on} if back_on else layer)
 
 
 def load(names: Sequence[str]) -> Settings:
     """Merge configs in order, each after those that it `extends` and before its own part `for_benchmark`."""
     merged: Settings = {}
     last_on: Settings = {}
+    asked_for: dict[str, str] = {}  # mechanisms that a config switched on with `true`, and its name
     for name in names:
         layers = list(_layers(find(name)))
         if not merged and not any("class_path" in flatten(layer.get("model")) for layer in layers):
@@ -107,6 +109,10 @@ def load(names: Sequence[str]) -> Settings:
             if not isinstance(special, dict) or special.keys() - set(get_args(BenchmarkName)):
                 raise InputError(f"{name}: the keys of `for_benchmark` must be among {some(get_args(BenchmarkName))}.")
             merged = _apply(merged, layer, name, last_on)
+            named = layer.get("mechanisms", {})
+            for key in (key for key in asked_for if named.get(key, True) is None and asked_for[key] != name):
+                raise InputError(f"{name} switches off {key!r}, which {asked_for[key]} asks for. Put that one last.")
+            asked_for |= {key: name for key, value in named.items() if value is True}
             merged = _apply(merged, special.get(flatten(merged).get("data.benchmark"), {}), name, last_on)
     return merged
 

@@ -42,9 +42,9 @@ class SameModel(Mechanism[TaskModule]):
             raise InputError(f"The data and {self.path} differ in the classes {some(odd)}.")
         if learnt != module.scenario:
             raise InputError(f"{self.path} learnt these classes in another order, or in other tasks.")
-        if module.holds_its_weights and module.trainer.state.fn != "fit":
-            return
         weights, now = self.reported["provenance"]["weights"], module.describe()
+        if module.holds_its_weights and module.trainer.state.fn != "fit":  # so no pretrained file was hashed
+            now = weights | now
         if keys := [key for key in weights.keys() | now.keys() if weights.get(key) != now.get(key)]:
             raise InputError(f"{self.path} was trained on weights with another {some(sorted(keys))}.")
 

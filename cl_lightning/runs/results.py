@@ -12,7 +12,7 @@ from cl_lightning.tasks import TaskModule
 from cl_lightning.tasks.metrics import seen_accuracy
 
 FORMAT_VERSION = 1
-PACKAGES = ("cl-lightning", "torch", "lightning", "open_clip_torch")
+PACKAGES = ("cl-lightning", "torch", "lightning", "open_clip_torch", "timm", "numba")
 Results = dict[str, Any]
 
 

@@ -24,6 +24,7 @@ class Mechanism(LeanCallback, Generic[Module]):
 
     saved: ClassVar[tuple[str, ...]] = ()
     exemplars = 0  # old images that it keeps, which a run's results state
+    adds_old_classes = False  # whether its extra samples have old labels, which Vim's cross-entropy must then cover
 
     @classmethod
     def backbone(cls) -> type:
@@ -31,7 +32,7 @@ class Mechanism(LeanCallback, Generic[Module]):
         named = (
             kind for base in cls.__mro__ for each in vars(base).get("__orig_bases__", ()) for kind in get_args(each)
         )
-        return next((kind for kind in named if isinstance(kind, type)), object)
+        return next((kind for kind in named if isinstance(kind, type) and kind is not Any), object)
 
     def on_build(self, module: Module) -> None:
         """Check settings or add layers. The scenario is known, and no checkpoint or optimizer is there yet."""

@@ -156,6 +156,7 @@ class TaskModule(LightningModule, ABC):
             terms |= mechanism.loss(self, step)
         cross_entropy = self.cross_entropy(logits, step) / whole.share
         total = sum(terms.values(), cross_entropy)
+        self.losses.clear()
         self.losses.update(terms, cross_entropy=cross_entropy, total=total)
         return total
 

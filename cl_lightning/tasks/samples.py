@@ -81,3 +81,9 @@ class Samples:
         else:
             items = [*self.items, *other.items]
         return Samples(torch.cat([self.labels, other.labels]), torch.cat([self.ids, other.ids]), items)
+
+
+def places_in_class(labels: Tensor, keys: Tensor) -> Tensor:
+    """Return each row's place among those of its class, in the order of `keys`."""
+    by_key, sizes = keys.argsort(stable=True), labels.bincount()
+    return by_key[labels[by_key].argsort(stable=True)].argsort() - (sizes.cumsum(0) - sizes)[labels]

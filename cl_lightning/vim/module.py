@@ -79,16 +79,23 @@ class VimModule(TaskModule):
         self.lr, self.lr_scale, self.weight_decay = float(lr), float(lr_scale), float(weight_decay)
         self.warmup_lr, self.min_lr = float(warmup_lr), float(min_lr)
         self.warmup_epochs, self.lr_by_step = float(warmup_epochs), lr_by_step
-        self.is_old_in_loss = False  # a mechanism that replays old classes sets it
         self._hash: dict[str, str] = {}
 
     def build(self) -> None:
         if self.data.origin:
             raise InputError(f"{self.data.origin.folder} holds features, but Vim learns from images.")
+        self.is_old_in_loss = any(mechanism.adds_old_classes for mechanism in self.mechanisms)
+        if 1 in self.scenario.task_sizes and not self.is_old_in_loss:
+            raise InputError(
+                f"Task {self.scenario.task_sizes.index(1) + 1} has one class, and Vim learns by telling a task's "
+                "classes apart. Change --data.increment or --data.base_classes, or replay with er.yaml or lucir.yaml."
+            )
         self.network = Vim(len(self.scenario.classes), **self.sizes)
         if self.trainer.state.fn != "fit":  # the run's checkpoint has every weight
             return
         back_end_for(self.trainer.strategy.root_device.type)  # which names it in the log, before any progress bar
+        if self.warmup_epochs >= self.epochs:
+            log.warning("The warm-up takes all epochs, so --model.lr is never reached. Lower --model.warmup_epochs.")
         if self.source is None:
             log.info("Vim starts from random weights, since model.pretrained is null.")
             return

@@ -91,7 +91,8 @@ class Vim(nn.Module):
     def forward(self, images: Tensor, keep_systems: bool = True) -> Output:
         """Without a gradient, the systems would take most of the memory."""
         patches = self.patch_embed(images).float()
-        residual, systems = with_middle(patches, self.cls_token.expand(len(images), -1, -1)) + self.pos_embed, []
+        systems: list[System] = []
+        residual = with_middle(patches, self.cls_token.expand(len(images), -1, -1)) + self.pos_embed
         for layer in self.layers:
             mixed, its_systems = layer.mixer(layer.norm(residual))  # type: ignore[operator]
             residual = residual + mixed

@@ -22,14 +22,14 @@ CHUNK = 256
 class Pictures:
     """Turns rows into a batch: augmented if there is a `seed`, and else as for scoring."""
 
-    images: Sequence[ImageRef | Tensor]
+    images: Sequence[ImageRef | np.ndarray]
     transform: Transform
     seed: int | None = None
 
     def open(self, row: int) -> Image.Image:
         image = self.images[row]
-        if isinstance(image, Tensor):
-            return Image.fromarray(image.numpy())
+        if isinstance(image, np.ndarray):
+            return Image.fromarray(image)
         return image.open()
 
     def __getitem__(self, rows: Tensor) -> Tensor:
@@ -37,24 +37,24 @@ class Pictures:
         return self.transform(map(self.open, rows.tolist()), seeds)
 
 
-def checked(images: Sequence[ImageRef], show_progress: bool) -> list[ImageRef | Tensor]:
+def checked(images: Sequence[ImageRef], show_progress: bool) -> list[ImageRef | np.ndarray]:
     """Decode every image once, so that a bad one stops the run before it trains."""
     faults: list[str] = []
 
-    def check(image: ImageRef) -> ImageRef | Tensor:
+    def check(image: ImageRef) -> ImageRef | np.ndarray:
         try:
             picture = image.open()
         except DECODING_FAULTS as error:
             faults.append(describe_fault(image, error))
             return image
-        return torch.from_numpy(np.array(picture)) if picture.width * picture.height <= KEPT_PIXELS else image
+        return np.asarray(picture) if picture.width * picture.height <= KEPT_PIXELS else image
 
-    found: list[ImageRef | Tensor] = []
+    found: list[ImageRef | np.ndarray] = []
     bar = tqdm(desc="Checking images", total=len(images), delay=2, leave=False, disable=not show_progress)
     with ThreadPoolExecutor(torch.get_num_threads()) as pool, bar:
         for start in range(0, len(images), CHUNK):
             # Threads help with large images. With small ones they only queue for the interpreter.
-            is_small = not found or isinstance(found[-1], Tensor)
+            is_small = not found or isinstance(found[-1], np.ndarray)
             found += (map if is_small else pool.map)(check, images[start : start + CHUNK])
             bar.update(len(found) - bar.n)
     refuse_unreadable(sorted(faults))

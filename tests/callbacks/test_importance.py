@@ -9,12 +9,17 @@ from cl_lightning.callbacks import Ewc, Mas, Si
 from cl_lightning.callbacks.ewc import join_springs, sampled_log_likelihood
 from cl_lightning.tasks import Mechanism
 
-ONE_TASK = {"increment": 10}
 
+class Tasks(Mechanism):
+    """Keeps each task's features, its own logits and the head's bias, as that task ends."""
 
-def features_and_logits(module):
-    inputs, rows, _ = module.data.task_images()
-    return module.network(inputs[rows])[:2]
+    def __init__(self):
+        self.ends = []
+
+    def on_task_end(self, module):
+        inputs, rows, _ = module.data.task_images()
+        features, logits, _ = module(inputs[rows])
+        self.ends.append((features, logits[:, module.new_labels.start :], module.network.head.bias[module.new_labels]))
 
 
 def part(module, vector, name):
@@ -38,16 +43,17 @@ def test_ewc_draws_classes_by_the_models_own_probabilities():
     torch.testing.assert_close(drawn, p.repeat_interleave(torch.tensor([20, 50, 30])))
 
 
-def test_ewcs_importance_of_the_heads_bias_is_the_fisher_information_of_a_softmax():
-    module = toys.train_vim(ewc := Ewc(), data=ONE_TASK | {"images_per_class": 60, "batch_size": 200})
-    p = features_and_logits(module)[1].softmax(1)
-    torch.testing.assert_close(part(module, ewc.importance, "head.bias"), (p * (1 - p)).mean(0), atol=0.035, rtol=0)
+def test_ewc_holds_each_tasks_bias_where_it_ended_by_the_fisher_information_of_its_softmax():
+    data = {"increment": 5, "images_per_class": 80, "batch_size": 200}
+    module = toys.train_vim(ewc := Ewc(0), tasks := Tasks(), data=data, weight_decay=0)
+    expected = torch.cat([(logits.softmax(1) * (1 - logits.softmax(1))).mean(0) for _, logits, _ in tasks.ends])
+    torch.testing.assert_close(part(module, ewc.importance, "head.bias"), expected, atol=0.04, rtol=0)
+    torch.testing.assert_close(part(module, ewc.anchor, "head.bias"), torch.cat([bias for *_, bias in tasks.ends]))
 
 
-def test_mas_importance_of_the_head_is_its_closed_form():
-    module = toys.train_vim(mas := Mas(), data=ONE_TASK)
-    features, logits = features_and_logits(module)
-    expected = 2 * logits.abs().T @ features.abs() / len(logits)
+def test_mas_adds_up_each_tasks_closed_form_for_the_head():
+    module = toys.train_vim(mas := Mas(), tasks := Tasks())
+    expected = torch.cat([2 * logits.abs().T @ features.abs() / len(logits) for features, logits, _ in tasks.ends])
     torch.testing.assert_close(part(module, mas.importance, "head.weight"), expected, atol=1e-4, rtol=1e-3)
 
 

@@ -1,4 +1,5 @@
 import math
+from copy import deepcopy
 
 import pytest
 import torch
@@ -100,19 +101,87 @@ def test_er_adds_old_images_to_a_cross_entropy_over_all_seen_classes():
 
 
 def test_lucir_shows_each_exemplar_once_an_epoch_and_fixes_old_embeddings():
-    module = toys.train_vim(snapshot := Snapshot(), Lucir(size=16, weight=3), steps := Steps())
+    toys.train_vim(Snapshot(), Lucir(size=16), steps := Steps())
     replayed = torch.cat([step.whole.labels[len(step.batch.labels) :] for step in steps.steps[-2:]])
     assert replayed.bincount().tolist() == [2] * 8
     torch.testing.assert_close(steps.heads[0][:4], steps.heads[2][:4])
-    assert module.losses["less_forget"] > 0
-    assert not snapshot.weights
 
 
-def test_xder_replays_logits_and_trains_the_heads_of_later_tasks():
-    with_it, without = Steps(), Steps()
-    module = toys.train_vim(xder := XDer(size=20, constraint=0), with_it)
-    toys.train_vim(XDer(size=20, constraint=0, preparation=0), without)
-    assert not with_it.heads[0][4:].allclose(without.heads[0][4:], atol=1e-3)
+def test_lucirs_batches_at_most_double():
+    toys.train_vim(Snapshot(), Lucir(), steps := Steps(), data={"base_classes": 9})
+    assert len(steps.steps[-1].whole.labels) == 5 + 9
+
+
+def test_lucirs_start_losses_and_exemplars_are_the_papers():
+    class Paper(Mechanism):
+        def unit_features(self, module, label):
+            inputs, rows, labels = module.data.task_images()
+            return F.normalize(module(inputs[rows[labels == label]]).features), rows[labels == label]
+
+        def on_task_start(self, module):
+            if module.task == 2:
+                mean = self.unit_features(module, 9)[0].mean(0)
+                assert F.cosine_similarity(module.network.head.weight[9], mean, dim=0) > 0.9999
+
+        def loss(self, module, step):
+            if module.task == 2:
+                new, old = F.normalize(step.output.features), F.normalize(self.teacher(step.whole.inputs).features)
+                cosines, count = new @ F.normalize(module.network.head.weight).T, len(step.batch.labels)
+                own = cosines[range(len(new)), step.whole.labels][count:, None]
+                self.expected = {
+                    "less_forget": 3 * math.sqrt(8 / 2) * (1 - (new * old).sum(1)).mean(),
+                    "margin_ranking": (0.5 - own + cosines[count:, 8:]).relu().sum(1).mean(),
+                    "cross_entropy": F.cross_entropy(module.network.head.scale * cosines, step.whole.labels),
+                }
+            return {}
+
+        def on_task_end(self, module):
+            self.teacher = deepcopy(module.network)
+            for label in module.new_labels:
+                features, rows = self.unit_features(module, label)
+                nearest = module.data.train.items[rows[(features @ features.mean(0)).argmax()]]
+                assert lucir.images[lucir.labels.tolist().index(label)].numpy().tobytes() == nearest.open().tobytes()
+
+    module = toys.train_vim(Snapshot(), lucir := Lucir(size=16, weight=3), paper := Paper())
+    torch.testing.assert_close({name: module.losses[name] for name in paper.expected}, paper.expected)
+
+
+def test_xders_losses_and_updates_are_the_papers():
+    class Paper(Mechanism):
+        """With room for the whole memory in a step, and no augmentation, the draw does not matter."""
+
+        def on_train_batch_start(self, trainer, module, batch, index):
+            self.stored = xder.logits.clone()
+
+        def loss(self, module, step):
+            if module.task == 1:
+                fresh = module.network(xder.pictures(module)[torch.arange(12)]).logits
+                new = excess(module.network(step.batch.inputs).logits, step.batch.labels, range(4, 8), 0.3)
+                self.expected = {
+                    "logit_replay": 0.3 * (fresh - self.stored).square().mean(),
+                    "label_replay": 0.8 * F.cross_entropy(fresh[:, :4], xder.labels),
+                    "constraint": 2 * (new.mean() + excess(fresh, xder.labels, range(4, 8), 0.3).mean()),
+                }
+                torch.testing.assert_close(xder.logits, implant(self.stored, fresh, xder.labels, slice(4, 10), 0.85))
+            return {}
+
+        def on_task_end(self, module):
+            assert ("preparation" in module.losses) == (module.task < 2)
+            if module.task == 1:
+                torch.testing.assert_close({name: module.losses[name] for name in self.expected}, self.expected)
+
+    toys.train_vim(xder := XDer(size=12, constraint=2), Paper())
     ceiling = (0.85 * xder.logits.gather(1, xder.labels[:, None])).relu() + 1e-6
     assert (xder.logits[:, 8:] <= ceiling)[xder.labels < 8].all()
-    assert {"logit_replay", "label_replay", "preparation"} < module.losses.keys()
+    assert (xder.logits[:, :8] <= ceiling)[xder.labels >= 8].all()
+
+
+def test_xder_trains_the_heads_of_later_tasks_on_two_different_views(monkeypatch):
+    def contrast(vectors, labels, temperature):
+        assert not torch.equal(*vectors.chunk(2))
+        return supervised_contrast(vectors, labels, temperature)
+
+    monkeypatch.setattr("cl_lightning.callbacks.xder.supervised_contrast", contrast)
+    toys.train_vim(XDer(size=20, constraint=0), with_it := Steps())
+    toys.train_vim(XDer(size=20, constraint=0, preparation=0), without := Steps())
+    assert not with_it.heads[0][4:].allclose(without.heads[0][4:], atol=1e-3)

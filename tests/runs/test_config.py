@@ -140,6 +140,11 @@ def test_a_bare_class_name_or_an_empty_key_loses_no_setting():
     assert resolve("own.yaml") == resolve("imnetr_b0inc10")
 
 
+def test_a_baseline_cannot_undo_the_overlay_before_it():
+    with pytest.raises(InputError, match="er switches off 'inf_ssm', which inf_ssm asks for"):
+        resolve("vim_digits", "inf_ssm", "er")
+
+
 def test_a_misspelt_flag_cannot_pass_for_an_ablation():
     with pytest.raises(InputError, match="Did you mean centre"):
         resolve("digits", flags=["--mechanisms.center", "null"])
@@ -166,6 +171,7 @@ def test_the_saved_config_repeats_the_run(features, run, tmp_path):
         ("extends: digits\nmodel: {prompt: a cat}", "must hold {name}"),
         ("extends: digits\nmechanisms: [a]", "must map a name"),
         ("extends: [digits, inf_ssm]", "no such mechanism"),
+        ("extends: [digits, seq]", "no such mechanism"),
         ("extends: zero_shot", "is an overlay"),
         ("extends: digits\nmodel: {epochs: 0}", "^bad setting model.epochs: Not of type PositiveInt[^;]*$"),
         ("extends: digits\nmodel: {epoch: 3}", "^bad setting model: Option 'epoch' is not accepted$"),

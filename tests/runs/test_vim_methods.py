@@ -53,7 +53,7 @@ def test_an_interrupted_run_goes_on_to_the_same_weights(method, tmp_path, monkey
     assert f"Last {results['last']:.2f}   AA {results['aa']:.2f}   (on" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("configs", [["xder", "ewc", "inf_ssm_plus"], ["si", "lucir"]])
+@pytest.mark.parametrize("configs", [["xder", "ewc", "inf_ssm_plus"], ["si", "lucir"], ["er", "mas", "lwf_abc"]])
 def test_two_ranks_learn_what_one_does(configs, tmp_path):
     flags = [*PROTOCOL, "--data.batch_size=7"]  # which leaves a rank nothing of a task's last batch
     toys.fit_vim(tmp_path / "one", *flags, configs=configs)
@@ -63,8 +63,9 @@ def test_two_ranks_learn_what_one_does(configs, tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert "The scan runs in numba on cpu." in done.stderr
-    one, two = (torch.cat([x.flatten() for x in toys.weights_of(tmp_path / name).values()]) for name in ("one", "two"))
-    assert (one - two).abs().quantile(0.99) < 1e-4  # Adam magnifies the rounding of a gradient that is all but zero
+    one, two = (toys.weights_of(tmp_path / name) for name in ("one", "two"))
+    for name in one:  # not the largest gap: Adam magnifies the rounding of a gradient that is all but zero
+        assert (one[name] - two[name]).abs().quantile(0.9) < 1e-4, name
 
 
 @pytest.mark.parametrize("configs", [["xder", "mas", "inf_ssm_plus"], ["si", "lucir", "lwf_abc"], ["er", "ewc"]])

@@ -47,6 +47,7 @@ def test_workers_change_nothing(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
+        (["--data.increment=3"], "Task 4 has one class"),
         (["--model.image_size=9"], "no multiple"),
         (["--model.augmentation.policy=rnd"], "timm has no policy 'rnd'"),
         (["--mechanisms.inf_ssm.blocks=[2]"], "some of 0 to 1"),
@@ -64,4 +65,4 @@ def test_features_and_vims_mechanisms_do_not_mix(features, run):
     with pytest.raises(SystemExit, match="Vim learns from images"):
         toys.fit_vim(run, f"--data.root={features}", "--data.benchmark=null")
     with pytest.raises(SystemExit, match="Ewc works on a VimModule"):
-        toys.fit(features, run, configs=["ewc"])
+        toys.fit(features, run, "--mechanisms.ewc=cl_lightning.callbacks.Ewc")

@@ -10,7 +10,7 @@ from cl_lightning.data.batches import Batches
 from cl_lightning.vim.augmentation import Augmentation, Transform
 from cl_lightning.vim.pictures import Pictures
 
-IMAGES = [torch.from_numpy(np.array(toys.photograph(seed))) for seed in range(12)]
+IMAGES = [np.array(toys.photograph(seed)) for seed in range(12)]
 TRANSFORM = Transform(32, Augmentation())
 
 
