@@ -22,6 +22,7 @@ from cl_lightning.callbacks.inf_ssm import subspace_drift
 from cl_lightning.vim import Vim, network
 from cl_lightning.vim.observability import DISTANCES
 from cl_lightning.vim.scan import plain
+from cl_lightning.vim.systems import observe
 
 SHAPES = {  # batch, width, image size
     "cpu": [(4, 192, 224), (16, 192, 96), (2, 384, 224)],
@@ -42,11 +43,13 @@ class Training:
         self.optimizer = torch.optim.AdamW(self.student.parameters(), 1e-5, fused=True)
         self.images, self.labels = torch.randn(batch, 3, size, size).to(device), torch.arange(batch).to(device) % 100
 
-    def ours(self, with_teacher=False, kind=None):
+    def ours(self, with_teacher=False, with_poles=False, kind=None):
         output = self.student(self.images)
         loss = F.cross_entropy(output.logits, self.labels)
         if with_teacher:
             old = self.teacher(self.images).systems
+        if with_poles:
+            observe(old)
         if kind:
             loss = loss + subspace_drift(old, output.systems, kind).mean()
         loss.backward()
@@ -86,15 +89,15 @@ def against_mambapy(device, rounds):
 def with_inf_ssm(device, rounds):
     for shape in SHAPES[device]:
         step = Training(device, *shape).ours
-        contenders = {"plain": step, "teacher": partial(step, True)} | {k: partial(step, True, k) for k in DISTANCES}
-        alone, with_teacher, *with_loss = timed(contenders, rounds)
-        added = (f"+{s - with_teacher:.3f} s, {s / with_teacher - 1:.0%}" for s in with_loss)
-        times = {"Step, s": alone, "With the teacher, s": with_teacher}
+        bases = {"Step, s": step, "+ teacher": partial(step, True), "+ its poles": partial(step, True, True)}
+        alone, teacher, poles, *losses = timed(bases | {k: partial(step, True, kind=k) for k in DISTANCES}, rounds)
+        added = (f"{s:.2f} (+{s / teacher - 1:.0%}, +{s / poles - 1:.0%})" for s in losses)
+        times = dict(zip(bases, (alone, teacher, poles), strict=True))
         yield {"Batch, width, size": shape} | times | dict(zip(DISTANCES, added, strict=True))
 
 
 def main(question: Literal["mambapy", "inf_ssm"], device: str = "cpu", rounds: int = 3):
-    """Print medians. Inf-SSM's share is of a step with the teacher's forward pass, and covers both models' poles."""
+    """Print medians. Inf-SSM's share is over a step with the teacher's pass, then over one with its poles too."""
     rows = list((against_mambapy if question == "mambapy" else with_inf_ssm)(device, rounds))
     print(hardware(torch.device(device)))
     print(tabulate(rows, "keys", floatfmt=".2f"))

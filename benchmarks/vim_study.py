@@ -14,24 +14,23 @@ from jsonargparse import auto_cli
 from studies import run, spread
 from tabulate import tabulate
 
-from cl_lightning.vim.observability import DEFAULT_KIND, DISTANCES
+from cl_lightning.vim.observability import DISTANCES
 
 INF_SSM = "inf_ssm --mechanisms.inf_ssm.kind={} --mechanisms.inf_ssm.weight="
 # A method's overlays and flags. Where they end in a weight, the power of ten that its search starts from.
 METHODS = {
     "Seq": ("seq", None),
-    **{f"Inf-SSM, {kind}": (INF_SSM.format(kind), 3 if kind == "trace" else 5) for kind in DISTANCES},
-    "LwF-ABC": ("lwf_abc --mechanisms.lwf_abc.weight=", 2),
+    **{f"Inf-SSM, {kind}": (INF_SSM.format(kind), 5) for kind in DISTANCES},
+    "LwF-ABC": ("lwf_abc --mechanisms.lwf_abc.weight=", 3),
     "EWC": ("ewc --mechanisms.ewc.weight=", 2),
     "SI": ("si --mechanisms.si.weight=", -1),
     "MAS": ("mas --mechanisms.mas.weight=", -2),
     "ER": ("er", None),
+    "ER + Inf-SSM": ("er inf_ssm", None),
     "LUCIR": ("lucir", None),
+    "LUCIR + Inf-SSM": ("lucir inf_ssm", None),
     "X-DER": ("xder", None),
-    **{
-        f"{name} + Inf-SSM": (f"{overlay} {INF_SSM.format(DEFAULT_KIND)}", 3)
-        for name, overlay in (("ER", "er"), ("LUCIR", "lucir"), ("X-DER", "xder"))
-    },
+    "X-DER + Inf-SSM": ("xder inf_ssm", None),
 }
 
 

@@ -1,4 +1,4 @@
 # Overlay for Vim: Inf-SSM+, which also holds B.
 extends: inf_ssm.yaml
 mechanisms:
-  inf_ssm: {b_weight: 10}
+  inf_ssm: {b_weight: 100}

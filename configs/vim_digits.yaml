@@ -10,3 +10,5 @@ model:
   lr: 0.001
   lr_scale: 1
   augmentation: {flip: 0}
+mechanisms:
+  inf_ssm: {weight: 1.0e+6}

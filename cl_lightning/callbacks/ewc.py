@@ -29,7 +29,7 @@ class Ewc(Springs):
         images: Of each task, at most, to estimate F from.
     """
 
-    def __init__(self, weight: NonNegativeFloat = 1e3, images: PositiveInt = 1000) -> None:
+    def __init__(self, weight: NonNegativeFloat = 100.0, images: PositiveInt = 1000) -> None:
         super().__init__(weight / 2)
         self.images = int(images)
 

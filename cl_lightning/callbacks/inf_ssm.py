@@ -30,7 +30,7 @@ class InfSsm(Mechanism[VimModule]):
 
     def __init__(
         self,
-        weight: NonNegativeFloat = 1e3,
+        weight: NonNegativeFloat = 1e5,
         kind: Kind = DEFAULT_KIND,
         blocks: list[NonNegativeInt] | None = None,
         b_weight: NonNegativeFloat = 0.0,

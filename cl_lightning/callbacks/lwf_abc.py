@@ -24,7 +24,7 @@ class LwfAbc(Mechanism[VimModule]):
         weight: Of the squared changes.
     """
 
-    def __init__(self, weight: NonNegativeFloat = 10.0) -> None:
+    def __init__(self, weight: NonNegativeFloat = 1e3) -> None:
         self.weight = float(weight)
 
     def on_build(self, module: VimModule) -> None:

@@ -14,7 +14,7 @@ class Mas(Springs):
         images: Of each task, at most, to take that mean over.
     """
 
-    def __init__(self, weight: NonNegativeFloat = 1.0, images: PositiveInt = 1000) -> None:
+    def __init__(self, weight: NonNegativeFloat = 0.1, images: PositiveInt = 1000) -> None:
         super().__init__(weight)
         self.images = int(images)
 

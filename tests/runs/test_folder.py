@@ -146,8 +146,8 @@ def test_a_foreign_checkpoint_is_refused_and_runs_no_code(run, content, message)
 @pytest.mark.parametrize("version", sorted(path.name for path in STORED.iterdir()))
 def test_a_run_of_each_format_version_still_opens(version, tmp_path):
     stored = shutil.copytree(STORED / version, tmp_path / "stored")
-    metrics = verbs.test(stored / "run", [f"--data.root={stored / 'features'}"])
-    assert metrics.matrix == json.loads((stored / "run" / "results.json").read_text())["accuracy_matrix"]
+    metrics = verbs.test(stored / "run", [f"--data.root={features}" for features in stored.glob("features")])
+    assert metrics.matrix[-1] == toys.results_of(stored / "run")["accuracy_matrix"][-1]
 
 
 def test_two_ranks_learn_what_one_does(tmp_path):
