@@ -16,7 +16,7 @@ Kind = Literal["chordal", "trace", "cosine"]
 DEFAULT_KIND: Kind = "cosine"
 TERMS = 12  # of a series in a₁ᵢ a₂ⱼ, which leave an error of 1e-5 at most for |a| < 0.5
 PHASE_TERMS = 16  # of the slower series in a
-CPU_CHUNK = 4096  # systems at a time, which stay in the cache through a series
+CPU_CHUNK = 2**16  # systems at a time, which stay in the last cache through a series
 
 
 class _PowerSums(torch.autograd.Function):
