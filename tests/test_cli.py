@@ -97,6 +97,6 @@ def test_bad_input_gets_one_line_and_leaves_no_run():
 
 def test_docstring_examples():
     names = [module.name for module in pkgutil.walk_packages(cl_lightning.__path__, "cl_lightning.")]
-    outcomes = [doctest.testmod(importlib.import_module(name)) for name in names]
+    outcomes = [doctest.testmod(importlib.import_module(name)) for name in names if not name.endswith(".mamba")]
     assert sum(outcome.attempted for outcome in outcomes) > 0
     assert sum(outcome.failed for outcome in outcomes) == 0

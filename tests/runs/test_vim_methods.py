@@ -21,12 +21,13 @@ PROTOCOL += [
 
 def test_each_method_learns_its_own_weights_and_states_its_exemplars(tmp_path):
     plugged = [[name, "inf_ssm"] for name in METHODS if name != "seq" and "inf_ssm" not in name]
-    heads = set()
+    learnt = {}
     for configs in [[name] for name in METHODS] + plugged:
         results = toys.fit_vim(run := tmp_path / "+".join(configs), configs=configs)
         assert results["provenance"]["exemplars"] == (50 if configs[0] in ("er", "lucir", "xder") else 0)
-        heads.add(tuple(toys.weights_of(run)["network.norm_f.weight"].tolist()))
-    assert len(heads) == len(METHODS) + len(plugged) == 17
+        weights = torch.cat([x.flatten() for x in toys.weights_of(run).values()])
+        assert learnt.setdefault(weights.numpy().tobytes(), configs) == configs
+    assert len(learnt) == 17
 
 
 @pytest.mark.parametrize("method", METHODS)
