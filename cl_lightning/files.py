@@ -1,5 +1,6 @@
 """How the project reads and writes small things on disk."""
 
+import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +20,11 @@ def read_text(path: Path) -> str:
     """Read a UTF-8 file that a user wrote, with or without a byte-order mark."""
     with blame(f"cannot read {path} as UTF-8 text", OSError, UnicodeDecodeError):
         return path.read_text(encoding="utf-8-sig")
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @contextmanager

@@ -34,7 +34,7 @@ class Ewc(Springs):
         self.images = int(images)
 
     def on_task_end(self, module: VimModule) -> None:
-        first = 0 if module.is_old_in_loss else module.new_labels.start
-        fisher = mean_over_images(module, self.images, lambda x, chance: sampled_log_likelihood(x[first:], chance), 2)
+        classes = module.classes_in_loss
+        fisher = mean_over_images(module, self.images, lambda x, chance: sampled_log_likelihood(x[classes], chance), 2)
         now = flat(module.network.parameters())
         self.importance, self.anchor = join_springs(self.importance, self.anchor, fisher, now)

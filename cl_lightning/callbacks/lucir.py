@@ -97,7 +97,6 @@ class Lucir(Rehearsal):
         self._places = self.draw(module, steps * module.data.batch_size).tensor_split(steps)
 
     def extra_samples(self, module: VimModule, batch_index: int) -> Batch | None:
-        self._share = len(self._places[batch_index]) / module.trainer.world_size
         return self.batch(module, self._places[batch_index], batch_index)
 
     def loss(self, module: VimModule, step: Step) -> dict[str, Tensor]:
@@ -109,7 +108,7 @@ class Lucir(Rehearsal):
         ranking = margin_ranking(cosines, labels, new, self.rivals, self.margin)
         return {
             "less_forget": self.weight * math.sqrt(new.start / len(new)) * step.whole.mean(turn),
-            "margin_ranking": ranking.sum() / (self._share or 1),
+            "margin_ranking": ranking.sum() / (step.whole.share - step.batch.share or 1),
         }
 
     def on_task_end(self, module: VimModule) -> None:

@@ -17,6 +17,7 @@ from safetensors import SafetensorError
 from torch import nn
 
 from cl_lightning.errors import InputError, blame, suggest
+from cl_lightning.files import file_sha256
 
 PREPROCESSING = ("mean", "std", "interpolation", "resize_mode")
 
@@ -101,10 +102,7 @@ class ClipWeights:
     @cached_property
     def sha256(self) -> str:
         """The hash of the weights file, or of a repository's files' hashes."""
-        digests = []
-        for path in self._files:
-            with path.open("rb") as file:
-                digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+        digests = [file_sha256(path) for path in self._files]
         return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
 
     @property

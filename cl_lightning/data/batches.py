@@ -24,9 +24,10 @@ class Batches:
         return len(self.rows)
 
     def __getitem__(self, index: int) -> Batch:
-        rows = self.rows[index]
-        places = torch.arange(len(rows))
-        mine = rows if self.ranks == 1 else rows[places.minimum(places.flip(0)) % self.ranks == self.rank]
+        mine = rows = self.rows[index]
+        if self.ranks > 1:
+            places = torch.arange(len(rows))
+            mine = rows[places.minimum(places.flip(0)) % self.ranks == self.rank]
         return Batch(self.inputs[mine], self.labels[mine], len(rows) / self.ranks)
 
     def __iter__(self) -> Iterator[Batch]:

@@ -110,8 +110,9 @@ def load(names: Sequence[str]) -> Settings:
                 raise InputError(f"{name}: the keys of `for_benchmark` must be among {some(get_args(BenchmarkName))}.")
             merged = _apply(merged, layer, name, last_on)
             named = layer.get("mechanisms", {})
-            for key in (key for key in asked_for if named.get(key, True) is None and asked_for[key] != name):
-                raise InputError(f"{name} switches off {key!r}, which {asked_for[key]} asks for. Put that one last.")
+            for key, asker in asked_for.items():
+                if asker != name and named.get(key, True) is None:
+                    raise InputError(f"{name} switches off {key!r}, which {asker} asks for. Put that one last.")
             asked_for |= {key: name for key, value in named.items() if value is True}
             merged = _apply(merged, special.get(flatten(merged).get("data.benchmark"), {}), name, last_on)
     return merged

@@ -1,6 +1,5 @@
 """The Vim LightningModule."""
 
-import hashlib
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,6 +15,7 @@ from timm.scheduler import CosineLRScheduler
 from torch import Tensor
 
 from cl_lightning.errors import InputError
+from cl_lightning.files import file_sha256
 from cl_lightning.tasks import Batch, Step, TaskModule
 from cl_lightning.tasks.samples import Inputs, Samples
 from cl_lightning.vim import weights
@@ -84,8 +84,8 @@ class VimModule(TaskModule):
     def build(self) -> None:
         if self.data.origin:
             raise InputError(f"{self.data.origin.folder} holds features, but Vim learns from images.")
-        self.is_old_in_loss = any(mechanism.adds_old_classes for mechanism in self.mechanisms)
-        if 1 in self.scenario.task_sizes and not self.is_old_in_loss:
+        self._is_old_in_loss = any(mechanism.adds_old_classes for mechanism in self.mechanisms)
+        if 1 in self.scenario.task_sizes and not self._is_old_in_loss:
             raise InputError(
                 f"Task {self.scenario.task_sizes.index(1) + 1} has one class, and Vim learns by telling a task's "
                 "classes apart. Change --data.increment or --data.base_classes, or replay with er.yaml or lucir.yaml."
@@ -100,8 +100,7 @@ class VimModule(TaskModule):
             log.info("Vim starts from random weights, since model.pretrained is null.")
             return
         weights.load_weights(self.network, path := weights.find(self.source), with_head=False)
-        with path.open("rb") as file:
-            self._hash = {"sha256": hashlib.file_digest(file, "sha256").hexdigest()}
+        self._hash = {"sha256": file_sha256(path)}
 
     def describe(self) -> dict[str, str]:
         model = "Vim, " + ", ".join(f"{name} {size}" for name, size in self.sizes.items())
@@ -140,14 +139,16 @@ class VimModule(TaskModule):
         inputs, targets = self.transform.mix(batch.inputs, batch.labels, len(self.scenario.classes), seed)
         return super().training_step(batch._replace(inputs=inputs, targets=targets), batch_index)
 
-    def cross_entropy(self, logits: Tensor, step: Step) -> Tensor:
-        """Over the current task's classes alone, unless old ones are replayed.
+    @property
+    def classes_in_loss(self) -> slice:
+        """The current task's classes alone, unless old ones are replayed."""
+        return slice(0 if self._is_old_in_loss else self.new_labels.start, self.new_labels.stop)
 
-        As in the authors' code, targets are smoothed over all classes, and then cut to those in the loss.
-        """
+    def cross_entropy(self, logits: Tensor, step: Step) -> Tensor:
+        """As in the authors' code, targets are smoothed over all classes, and then cut to those in the loss."""
         replayed, smoothing = step.whole.labels[len(step.batch.labels) :], self.transform.settings.label_smoothing
         extra = mixup_target(replayed, len(self.scenario.classes), smoothing=smoothing)
-        classes = slice(0 if self.is_old_in_loss else self.new_labels.start, self.new_labels.stop)
+        classes = self.classes_in_loss
         targets = F.normalize(torch.cat([cast(Tensor, step.batch.targets), extra])[:, classes], p=1)
         return F.cross_entropy(logits[:, classes], targets, reduction="sum")
 

@@ -97,7 +97,7 @@ DISTANCES = {"chordal": _chordal, "trace": _trace, "cosine": _cosine}
 
 
 def distance(a1: Tensor, c1: Tensor, a2: Tensor, c2: Tensor, kind: Kind = DEFAULT_KIND) -> Tensor:
-    """Return the distance between systems of shape (..., n) with |a| < 0.5, in float32. docs/vim.md has the kinds.
+    """Return the distance between systems of shape (..., n) with |a| < 0.5, in float32. See docs/inf-ssm.md.
 
     >>> a, c = torch.tensor([0.1, 0.4]), torch.tensor([0.5, -0.3])
     >>> distance(a, c, a, c, kind="cosine").item()

@@ -98,14 +98,19 @@ def scan_backward(
             store(dD, (image, e), d_skip)
 
 
+@inline
+def _token_steps(delta: Array, image: int, t: int, is_raw: bool, steps: Array) -> None:
+    for e in range(0, len(steps), LANES):
+        store(steps, (e,), _step(load(delta, (image, t, e)), is_raw))
+
+
 @kernel
 def decay_forward(delta: Array, rates: Array, is_raw: bool, sums: Array) -> None:
     (batch, length, channels), (tiles, states, _) = delta.shape, rates.shape
     for image in prange(batch):
         steps = np.empty(channels, np.float32)
         for t in range(length):
-            for e in range(0, channels, LANES):
-                store(steps, (e,), _step(load(delta, (image, t, e)), is_raw))
+            _token_steps(delta, image, t, is_raw, steps)
             for n in range(states):
                 decays = fill(0)
                 for tile in range(tiles):
@@ -119,8 +124,7 @@ def decay_backward(grad: Array, delta: Array, rates: Array, is_raw: bool, ddelta
     for image in prange(batch):
         steps = np.empty(channels, np.float32)
         for t in range(length):
-            for e in range(0, channels, LANES):
-                store(steps, (e,), _step(load(delta, (image, t, e)), is_raw))
+            _token_steps(delta, image, t, is_raw, steps)
             for tile in range(tiles):
                 step, d_step, index = load(steps, (tile * LANES,)), fill(0), (image, t, tile * LANES)
                 for n in range(states):
