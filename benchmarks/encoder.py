@@ -18,7 +18,7 @@ from tabulate import tabulate
 from torch.utils.data import DataLoader, Dataset
 
 from cl_lightning.clip import ClipEncoder
-from cl_lightning.clip.pipeline import encode_batches
+from cl_lightning.clip.tower import HALF_TYPES
 from cl_lightning.data.images import FileImage
 
 
@@ -57,11 +57,11 @@ def main(folder: Path, images: int = 96, device: str = "cpu", pretrained: str = 
     files, refs = Files(paths, visual), [FileImage(str(path)) for path in paths]
 
     def tuned(refs):
-        return torch.cat([batch.outputs["features"].cpu() for batch in encode_batches(tower, refs, ["features"])])
+        return torch.cat([batch.outputs["features"].cpu() for batch in tower.run_over(refs, tower)])
 
     # open_clip gets the batch size that suits it best. bfloat16 without hardware for it is too slow to try.
     sizes = (128, 256, 512) if device.type == "cuda" else (8, 16, 32)
-    probe = partial(stock, visual, device=device, autocast=tower.dtype != torch.float32)
+    probe = partial(stock, visual, device=device, autocast=tower.dtype in HALF_TYPES)
     noise = {size: [torch.randn(size, 3, 224, 224, device=device)] for size in sizes}
     batch = min(sizes, key=lambda size: min(seconds(partial(probe, noise[size])) for _ in range(2)) / size)
     batches = loader(files, batch, device)
@@ -70,18 +70,19 @@ def main(folder: Path, images: int = 96, device: str = "cpu", pretrained: str = 
         "open_clip, all bf16": partial(stock, all_bf16, batches, device),
         f"cl-lightning, {tower.dtype}": partial(tuned, refs),
     }
-    if tower.dtype == torch.float32:  # no hardware for bfloat16, so float32 is what open_clip's users run
+    if tower.dtype not in HALF_TYPES:  # no hardware for bfloat16, so float32 is what open_clip's users run
         contenders["open_clip, float32"] = partial(stock, visual, batches, device)
-        del contenders["open_clip, all bf16"]
+        del contenders["open_clip, all bf16"], contenders["open_clip, bf16 autocast"]
+    peer = "open_clip, bf16 autocast" if tower.dtype in HALF_TYPES else "open_clip, float32"
     exact = stock(visual, batches, device)
     cosines = {name: F.cosine_similarity(work(), exact) for name, work in contenders.items()}
     times = race(contenders, rounds)
     rows = [
-        [name, len(paths) / time, times["open_clip, bf16 autocast"] / time, cosines[name].mean(), cosines[name].min()]
+        [name, len(paths) / time, times[peer] / time, cosines[name].mean(), cosines[name].min()]
         for name, time in times.items()
     ]
     print(f"{hardware(device)}, open_clip {open_clip.__version__} at batch {batch}, {len(paths)} images")
-    headers = ["From files", "Images/s", "× autocast", "Mean cosine", "Lowest cosine"]
+    headers = ["From files", "Images/s", f"× {peer}", "Mean cosine", "Lowest cosine"]
     print(tabulate(rows, headers, floatfmt=("", ".1f", ".2f", ".5f", ".5f")))
 
     if device.type == "cuda":  # decoding limits a large GPU, so time the towers alone as well

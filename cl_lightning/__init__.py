@@ -1,1 +1,5 @@
 """Teach an image classifier new classes without keeping old images."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

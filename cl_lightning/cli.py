@@ -5,12 +5,13 @@
 import argparse
 import inspect
 import logging
+import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from cl_lightning.errors import InputError
+from cl_lightning.errors import InputError, printable
 from cl_lightning.runs import config
 
 
@@ -33,6 +34,31 @@ def test(run: Path, flags: list[str]) -> None:
     verbs.test(run, flags)
 
 
+def predict(model: Path, paths: list[Path], top_k: int, format: str, device: str | None, weights: Path | None) -> None:
+    """Print the likeliest class of each image, in files and below folders."""
+    from cl_lightning.runs.listing import WRITERS
+    from cl_lightning.runs.model import load
+
+    predictions = load(model, device, weights).stream(paths, top_k)
+    cast(Any, sys.stdout).reconfigure(encoding="utf-8")
+    WRITERS[format](predictions, sys.stdout)
+
+
+def learn(run: Path, folder: Path, run_dir: Path | None, flags: list[str]) -> None:
+    """Add a folder's classes to a finished model, without its old images. It takes the flags of `fit`."""
+    from cl_lightning.runs import verbs
+
+    verbs.learn(run.expanduser(), folder, run_dir, flags)
+
+
+def export(model: Path, out: Path, container: str, weights: Path | None) -> None:
+    """Write a small model for prediction."""
+    from cl_lightning.runs.model import load
+
+    load(model, "cpu", weights).export(out, container)
+    print(f"Exported to {out}")
+
+
 def encode(configs: list[str], out: Path, flags: list[str]) -> None:
     """Write a data set's CLIP features, to train from on any machine. It takes the flags of `fit`."""
     settings = config.load(configs)
@@ -47,7 +73,9 @@ def configs() -> None:
         print(f"{name:30}{summary}")
 
 
-VERBS: dict[str, Callable[..., None]] = {"fit": fit, "test": test, "encode": encode, "configs": configs}
+VERBS: dict[str, Callable[..., None]] = {
+    verb.__name__: verb for verb in (fit, test, predict, learn, export, encode, configs)
+}
 ARGUMENTS: dict[str, tuple[list[str], dict[str, Any]]] = {  # by the name of a verb's parameter
     "configs": (
         ["--config", "-c"],
@@ -55,6 +83,15 @@ ARGUMENTS: dict[str, tuple[list[str], dict[str, Any]]] = {  # by the name of a v
          "help": "a bundled config or a YAML file; repeat it to add overlays"},
     ),
     "run": (["run"], {"type": Path, "help": "the run folder"}),
+    "model": (["model"], {"type": Path, "help": "a run folder, or an export"}),
+    "paths": (["paths"], {"type": Path, "nargs": "+", "metavar": "path", "help": "an image, or a folder of them"}),
+    "folder": (["folder"], {"type": Path, "help": "class folders, or anything else that --data.root takes"}),
+    "run_dir": (["--run_dir"], {"type": Path, "metavar": "DIR", "help": "the new run; by default runs/RUN+FOLDER"}),
+    "top_k": (["--top_k"], {"type": int, "default": 1, "metavar": "K", "help": "rows an image, the likeliest first"}),
+    "format": (["--format"], {"choices": ["csv", "json"], "default": "csv"}),
+    "container": (["--format"], {"dest": "container", "choices": ["safetensors", "onnx"], "default": "safetensors"}),
+    "device": (["--device"], {"help": "such as cpu or cuda:1; an accelerator by default"}),
+    "weights": (["--weights"], {"type": Path, "metavar": "PATH", "help": "CLIP's weights, if a local copy has moved"}),
     "out": (["--out"], {"type": Path, "required": True, "metavar": "DIR", "help": "the folder to write"}),
 }  # fmt: skip
 
@@ -87,8 +124,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         verb(**values)
     except InputError as error:
-        lines = str(error).split("\n")  # paths and class names must not steer the terminal
-        text = "\n".join("".join(c if c.isprintable() else repr(c)[1:-1] for c in line) for line in lines)
-        sys.exit(f"cl-lightning: {text}")
+        sys.exit("\n".join(map(printable, f"cl-lightning: {error}".split("\n"))))
+    except BrokenPipeError:  # such as `head`, which has read enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
     except KeyboardInterrupt:
-        sys.exit("cl-lightning: interrupted. The same command goes on from here.")
+        sys.exit("cl-lightning: interrupted." + " The same command goes on from here." * (verb in (fit, learn, encode)))

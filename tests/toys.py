@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from lightning import Trainer
 from PIL import Image
-from safetensors.torch import save_file
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 from sklearn.datasets import load_sample_images
 
 from cl_lightning.callbacks.task_metrics import TaskMetrics
@@ -91,6 +92,17 @@ def write_features(folder, classes=6, train=20, test=10, noise=0.5, seed=0):
     return folder
 
 
+def cut_features(source, folder, labels):
+    """Write a features folder with only these consecutive classes of another."""
+    folder.mkdir()
+    for split in ("train.safetensors", "test.safetensors"):
+        tensors, metadata = load_file(source / split), safe_open(source / split, "pt").metadata()
+        rows = torch.isin(tensors["labels"], torch.tensor(labels))
+        metadata["classes"] = json.dumps(json.loads(metadata["classes"])[labels.start : labels.stop])
+        cut = {"features": tensors["features"][rows], "labels": tensors["labels"][rows] - labels.start}
+        save_file(tensors | cut, folder / split, metadata)
+
+
 def train(root, *callbacks, seed=0, increment=2, data=None, trainer=None, checkpoint=None, **model):
     """Fit from Python, and return the module and its metrics."""
     torch.manual_seed(seed)
@@ -111,6 +123,12 @@ def fit_arguments(root, run, *flags, configs=()):
 def fit(root, run, *flags, configs=()):
     main(fit_arguments(root, run, *flags, configs=configs))
     return results_of(run)
+
+
+def fit_folder(root, run, clip, *flags):
+    given = [f"--data.root={root}", f"--run_dir={run}", f"--model.encoder.model={clip}", "--trainer.accelerator=cpu"]
+    main(["fit", "--config", "folder.yaml", *given, *flags])
+    return results_of(Path(run))
 
 
 def vim_arguments(run, *flags, configs=()):

@@ -2,6 +2,7 @@
 
 from cl_lightning.callbacks.best_epoch import BestEpoch
 from cl_lightning.callbacks.centre_loss import CentreLoss
+from cl_lightning.callbacks.deep_head import DeepHead
 from cl_lightning.callbacks.er import Er
 from cl_lightning.callbacks.ewc import Ewc
 from cl_lightning.callbacks.gaussian_replay import GaussianReplay
@@ -22,6 +23,7 @@ from cl_lightning.callbacks.xder import XDer
 __all__ = [
     "BestEpoch",
     "CentreLoss",
+    "DeepHead",
     "Er",
     "Ewc",
     "GaussianReplay",

@@ -36,8 +36,9 @@ class CentreLoss(Mechanism[ClipModule]):
     @torch.no_grad()
     def on_epoch_begin(self, module: ClipModule) -> None:
         self._centres, self._counts = module.fmm(self.means), module.data.class_counts().to(module.device)
+        self._labels = torch.tensor(module.task_labels, device=module.device)
 
     def loss(self, module: ClipModule, step: Step) -> dict[str, Tensor]:
-        labels = step.batch.labels - module.new_labels.start
+        labels = torch.searchsorted(self._labels, step.batch.labels.contiguous())
         per_row = centre_loss(step.features, labels, self._centres, self._counts, self.weight * self.xi)
         return {"centre": step.batch.mean(per_row)}

@@ -7,7 +7,7 @@ from jsonargparse.typing import PositiveInt
 from torch import Tensor
 
 from cl_lightning.clip import ClipModule
-from cl_lightning.clip.gaussians import draw, fit_gaussian
+from cl_lightning.clip.gaussians import draw, fit_gaussian, merge_gaussians
 from cl_lightning.tasks import Batch, Mechanism
 
 
@@ -27,12 +27,13 @@ class GaussianReplay(Mechanism[ClipModule]):
             for ImageNet-R, whose classes have fewer images than the features have dimensions.
     """
 
-    saved = ("means", "factors")
+    saved = ("means", "factors", "counts")
 
     def __init__(self, samples: PositiveInt = 8000, run_length: PositiveInt = 1, shrink: bool = False) -> None:
         self.samples, self.run_length, self.shrink = int(samples), int(run_length), shrink
         self.means: list[Tensor] = []
         self.factors: list[Tensor] = []
+        self.counts: list[int] = []  # of each class's images
         self._batches: list[Batch] = []
 
     def draw(self, labels: Tensor, generator: torch.Generator) -> Tensor:
@@ -52,7 +53,10 @@ class GaussianReplay(Mechanism[ClipModule]):
         return self._batches[batch_index] if self._batches else None
 
     def on_task_end(self, module: ClipModule) -> None:
-        for features in module.data.class_inputs():
-            mean, factor = fit_gaussian(features, self.shrink)
-            self.means.append(mean.to(module.device))
-            self.factors.append(factor.to(module.device))
+        for label, features in zip(module.task_labels, module.data.class_inputs(), strict=True):
+            count, (mean, factor) = len(features), fit_gaussian(features.to(module.device), self.shrink)
+            if label < len(self.means):
+                old_and_new = (self.counts[label], count), (self.means[label], mean), (self.factors[label], factor)
+                count, (mean, factor) = sum(old_and_new[0]), merge_gaussians(*old_and_new)
+            place = slice(label, label + 1)
+            self.counts[place], self.means[place], self.factors[place] = [count], [mean], [factor]

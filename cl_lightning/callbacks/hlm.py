@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from jsonargparse.typing import PositiveInt
@@ -59,11 +60,14 @@ class Hlm(Mechanism[ClipModule]):
 
     def on_build(self, module: ClipModule) -> None:
         width, per_rank = module.fmm.width, self.classes_per_rank
-        ranks = [min(math.ceil(size / per_rank), width) if per_rank else 1 for size in module.scenario.task_sizes]
+        ranks = [min(math.ceil(size / per_rank) or 1, width) if per_rank else 1 for size in module.scenario.task_sizes]
         inner = min(sum(ranks), width)  # two linear layers with this bottleneck, as PyTorch starts them
         up, down = torch.rand(2, width, inner, generator=module.generator("hlm")) * 2 - 1
         self.components = decompose(up @ down.T / math.sqrt(inner * width), ranks)
         self._layer = module.fmm.current = LowRank(width, max(ranks))
+
+    def inherit(self, module: ClipModule, state: dict[str, Any]) -> None:
+        self.components[:-1] = state["components"]
 
     @torch.no_grad()
     def on_task_start(self, module: ClipModule) -> None:

@@ -1,12 +1,13 @@
 """What EWC, SI and MAS share: a spring on each parameter, as stiff as the parameter is important."""
 
 from collections.abc import Callable, Iterable
-from typing import ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
 
 from cl_lightning.tasks import Mechanism, Step
+from cl_lightning.tasks.inheritance import Inheritance, grown
 from cl_lightning.vim import VimModule
 
 
@@ -39,6 +40,16 @@ class Springs(Mechanism[VimModule]):
     def __init__(self, weight: float) -> None:
         self.weight = float(weight)
         self.importance = self.anchor = torch.zeros(())
+
+    def inherit(self, module: VimModule, state: dict[str, Any]) -> None:
+        """The head's new rows get no spring."""
+        weights, parameters = cast(Inheritance, module.inheritance).weights, dict(module.named_parameters())
+        self.load_state_dict(state)
+        for key in Springs.saved:
+            parts = zip(
+                state[key].split([weights[name].numel() for name in parameters]), parameters.items(), strict=True
+            )
+            setattr(self, key, flat(grown(x.view_as(weights[name]), torch.zeros_like(new)) for x, (name, new) in parts))
 
     def loss(self, module: VimModule, step: Step) -> dict[str, Tensor]:
         if not module.task:

@@ -5,27 +5,13 @@ import math
 import torch
 import torch.nn.functional as F
 from jsonargparse.typing import NonNegativeFloat, PositiveFloat, PositiveInt
-from torch import Tensor, nn
+from torch import Tensor
 
 from cl_lightning.callbacks.rehearsal import Rehearsal
 from cl_lightning.callbacks.snapshot import Snapshot
 from cl_lightning.tasks import Batch, Step
 from cl_lightning.vim import VimModule
-
-
-class CosineHead(nn.Module):
-    """Eq. 4: a learnt scale times the cosine to each class's embedding. The first `fixed` embeddings do not turn."""
-
-    def __init__(self, weight: nn.Parameter, scale: float) -> None:
-        super().__init__()
-        self.weight, self.scale, self.fixed = weight, nn.Parameter(torch.tensor([float(scale)])), 0
-
-    def cosines(self, features: Tensor) -> Tensor:
-        weight = torch.cat([self.weight[: self.fixed].detach(), self.weight[self.fixed :]])
-        return F.linear(F.normalize(features), F.normalize(weight))
-
-    def forward(self, features: Tensor) -> Tensor:
-        return self.scale * self.cosines(features)
+from cl_lightning.vim.network import CosineHead
 
 
 def margin_ranking(cosines: Tensor, labels: Tensor, new_labels: range, rivals: int, margin: float) -> Tensor:
@@ -79,15 +65,15 @@ class Lucir(Rehearsal):
         self._head = module.network.head = CosineHead(module.network.get_parameter("head.weight"), self.scale)
 
     def _classes(self, module: VimModule) -> list[tuple[Tensor, Tensor]]:
-        """Return the places of each new class's images in the task, and their unit features."""
+        """Return the places of each class's images in the task, and their unit features."""
         inputs, rows, labels = module.data.task_images()
         features = F.normalize(module.apply_to(inputs, rows)[0].cpu())
-        return [((labels == label).nonzero()[:, 0], features[labels == label]) for label in module.new_labels]
+        return [((labels == label).nonzero()[:, 0], features[labels == label]) for label in module.task_labels]
 
     @torch.no_grad()
     def on_task_start(self, module: VimModule) -> None:
-        if old := module.new_labels.start:
-            means = F.normalize(torch.stack([features.mean(0) for _, features in self._classes(module)]))
+        if (old := module.new_labels.start) and (new := len(module.new_labels)):
+            means = F.normalize(torch.stack([features.mean(0) for _, features in self._classes(module)[-new:]]))
             length = self._head.weight[:old].norm(dim=1).mean()
             self._head.weight[old : module.new_labels.stop] = length * means.to(module.device)
 
@@ -107,7 +93,7 @@ class Lucir(Rehearsal):
         cosines, labels = self._head.cosines(features[count:]), step.whole.labels[count:]
         ranking = margin_ranking(cosines, labels, new, self.rivals, self.margin)
         return {
-            "less_forget": self.weight * math.sqrt(new.start / len(new)) * step.whole.mean(turn),
+            "less_forget": self.weight * math.sqrt(new.start / len(module.task_labels)) * step.whole.mean(turn),
             "margin_ranking": ranking.sum() / (step.whole.share - step.batch.share or 1),
         }
 

@@ -19,6 +19,6 @@ class Mas(Springs):
         self.images = int(images)
 
     def on_task_end(self, module: VimModule) -> None:
-        first = module.new_labels.start
-        sensitivity = mean_over_images(module, self.images, lambda logits, _: logits[first:].square().sum(), 1)
+        own = module.task_labels
+        sensitivity = mean_over_images(module, self.images, lambda logits, _: logits[own].square().sum(), 1)
         self.importance, self.anchor = self.importance + sensitivity, flat(module.network.parameters())

@@ -7,9 +7,9 @@ from cl_lightning.callbacks.gaussian_replay import GaussianReplay
 from cl_lightning.tasks import Mechanism, TaskModule
 
 
-def log_prior(old_classes: int, replayed: int, new_counts: Tensor) -> Tensor:
-    """Return the log of each seen class's samples in an epoch, where the old classes share `replayed`."""
-    return torch.cat([torch.full((old_classes,), replayed / max(old_classes, 1)), new_counts]).log()
+def log_prior(old_classes: int, replayed: int, images: Tensor) -> Tensor:
+    """Return the log of each seen class's samples in an epoch: its `images`, and an old one's share of `replayed`."""
+    return (images + (torch.arange(len(images)) < old_classes) * (replayed / max(old_classes, 1))).log()
 
 
 class PriorCorrection(Mechanism[TaskModule]):
@@ -22,8 +22,8 @@ class PriorCorrection(Mechanism[TaskModule]):
 
     def on_epoch_begin(self, module: TaskModule) -> None:
         replay = module.mechanism(GaussianReplay)
-        prior = log_prior(module.new_labels.start, replay.samples if replay else 0, module.data.class_counts())
-        self._prior = prior.to(module.device)
+        images = module.data.task_images().labels.bincount(minlength=module.new_labels.stop)
+        self._prior = log_prior(module.new_labels.start, replay.samples if replay else 0, images).to(module.device)
 
     def adjust_logits(self, module: TaskModule, logits: Tensor) -> Tensor:
         return logits + self._prior

@@ -18,11 +18,16 @@ class TaskMetrics(Mechanism[TaskModule]):
         self.counts: list[int] = []
 
     def summary(self) -> dict[str, float | None]:
-        return summarise(self.matrix, self.counts)
+        """A run that adds a task to a model has scored no earlier one, so it cannot say how things went over time."""
+        unknown = dict.fromkeys(("avg", "aia", "fm") if self._module.inheritance else ())
+        return summarise(self.matrix, self.counts) | unknown
 
     def on_build(self, module: TaskModule) -> None:
         self._module = module
         self._accuracy = TaskAccuracy(module.scenario.task_sizes).to(module.trainer.strategy.root_device)
+
+    def inherit(self, module: TaskModule, state: dict[str, Any]) -> None:
+        self.matrix, self.counts = [[None] * (task + 1) for task in range(module.first_task)], [0] * module.first_task
 
     def on_validation_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Batch, *args: Any, **kwargs: Any

@@ -19,6 +19,8 @@ from cl_lightning.vim.augmentation import Augmentation, Transform
 def implant(stored: Tensor, fresh: Tensor, labels: Tensor, classes: slice, attenuation: float) -> Tensor:
     """Put fresh logits of some classes into stored ones, scaled to stay below `attenuation` × the true class's."""
     ceiling, part = attenuation * stored.gather(1, labels[:, None]), fresh[:, classes]
+    if not part.shape[1]:
+        return stored
     top, updated = part.amax(1, keepdim=True), stored.clone()
     updated[:, classes] = part * torch.where(top > ceiling.clamp(min=0), ceiling.clamp(min=0) / top, 1)
     return updated
@@ -81,6 +83,10 @@ class XDer(Rehearsal):
     def on_build(self, module: VimModule) -> None:
         strong = replace(module.transform.settings, least_crop=0.2, policy=Augmentation.policy)
         self._strong = Transform(module.transform.size, strong)
+
+    def inherit(self, module: VimModule, state: dict[str, Any]) -> None:
+        """The new classes' stored logits start at 0, about where their head does."""
+        self.load_state_dict(state | {"logits": F.pad(state["logits"], (0, len(module.new_labels)))})
 
     def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, batch_index: int) -> None:
         self._index = batch_index

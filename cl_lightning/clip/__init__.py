@@ -1,6 +1,5 @@
 """A frozen CLIP, and the small module that is trained on its features."""
 
-from cl_lightning.clip.encoder import ClipEncoder
-from cl_lightning.clip.module import ClipModule
+import lazy_loader
 
-__all__ = ["ClipEncoder", "ClipModule"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

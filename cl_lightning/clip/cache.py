@@ -4,7 +4,7 @@ import hashlib
 import sqlite3
 import time
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 
 import numpy as np
@@ -37,17 +37,15 @@ class FeatureCache:
                 database.execute("CREATE TABLE IF NOT EXISTS vectors (key BLOB PRIMARY KEY, crc INTEGER, data BLOB)")
                 yield database
 
-    def get(self, keys: Sequence[bytes]) -> dict[bytes, np.ndarray]:
-        """Return the vectors that are there and undamaged."""
-        found = {}
-        with self._transaction() as database:
-            for start in range(0, len(keys), 500):
-                chunk = keys[start : start + 500]
-                query = f"SELECT key, crc, data FROM vectors WHERE key IN ({','.join('?' * len(chunk))})"
-                for key, crc, data in database.execute(query, chunk):
-                    if zlib.crc32(data) == crc:
-                        found[key] = np.frombuffer(data, "<f4")
-        return found
+    def read(self, keys: Iterable[bytes]) -> Iterator[tuple[bytes, np.ndarray]]:
+        """Yield the vectors that are there and undamaged, each with its key."""
+        wanted = list(dict.fromkeys(keys))
+        for start in range(0, len(wanted), 500):
+            chunk = wanted[start : start + 500]
+            query = f"SELECT key, crc, data FROM vectors WHERE key IN ({','.join('?' * len(chunk))})"
+            with self._transaction() as database:
+                rows = database.execute(query, chunk).fetchall()
+            yield from ((key, np.frombuffer(data, "<f4")) for key, crc, data in rows if zlib.crc32(data) == crc)
 
     def put(self, keys: Sequence[bytes], vectors: Tensor) -> None:
         """Add vectors, inside a `with` block. They reach the disk within a few seconds, or as the block ends."""

@@ -2,10 +2,11 @@
 
 import hashlib
 import shlex
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
-from functools import cached_property
-from typing import Any, Literal
+from functools import partial
+from typing import Literal
 
 import numpy as np
 import torch
@@ -14,13 +15,14 @@ from torch import Tensor
 from tqdm import tqdm
 
 from cl_lightning.clip.cache import FeatureCache
-from cl_lightning.clip.pipeline import encode_batches
 from cl_lightning.clip.tower import FEATURES, Tower, build_tower, fastest_dtype
 from cl_lightning.clip.weights import ClipWeights
 from cl_lightning.errors import InputError
-from cl_lightning.tasks.samples import FeatureOrigin, ImageRef, describe_fault, refuse_unreadable
+from cl_lightning.files import cache_folder
+from cl_lightning.tasks.samples import FeatureOrigin, ImageRef, check_each, refuse_unreadable
 
 CPU = torch.device("cpu")
+UNREADABLE = b""  # in place of a content key
 
 
 class ClipEncoder:
@@ -44,21 +46,15 @@ class ClipEncoder:
         self.precision = precision
         self._tower: Tower | None = None
 
-    @cached_property
-    def _model(self) -> Any:
-        return self.weights.load()
-
     def tower(self, device: torch.device) -> Tower:
         if self._tower is None or self._tower.device != device:
             dtype = fastest_dtype(device) if self.precision == "auto" else torch.float32
-            self._tower = build_tower(self._model.visual, dtype, device)
-            del self._model
+            self._tower = build_tower(self.weights.load_visual(), dtype, device)
         return self._tower
 
     def release(self) -> None:
         """Free the weights' memory. They load again if they are needed."""
         self._tower = None
-        vars(self).pop("_model", None)
 
     def origin(self, prompts: Sequence[str], stored: FeatureOrigin | None = None) -> FeatureOrigin:
         """Name the weights and encode the prompts. Features that are `stored` must come from these weights.
@@ -71,7 +67,7 @@ class ClipEncoder:
                 return stored
             if stored.encoder.get("sha256", self.weights.sha256) != self.weights.sha256:
                 raise InputError(f"The features in {stored.folder} come from other weights of the same name.")
-        texts = dict(zip(prompts, self.encode_texts(prompts), strict=True))
+        texts = dict(zip(prompts, self.encode_texts(prompts) if prompts else (), strict=True))
         return FeatureOrigin(self.weights.names | {"sha256": self.weights.sha256}, texts)
 
     def _check_names(self, stored: FeatureOrigin) -> None:
@@ -85,14 +81,14 @@ class ClipEncoder:
         """Return the texts' features, not normalised. They are few, so they take float32 on the CPU."""
         cache = FeatureCache(self.weights.fingerprint, "text")
         keys = [hashlib.sha256(text.encode(errors="surrogatepass")).digest() for text in texts]
-        found = cache.get(keys)
+        found = dict(cache.read(keys))
         if missing := [(key, text) for key, text in zip(keys, texts, strict=True) if key not in found]:
-            tokenize = self.weights.tokenizer()
+            model, tokenize = self.weights.load(), self.weights.tokenizer()
             with cache:
                 for start in range(0, len(missing), 16):
                     some_keys, some_texts = zip(*missing[start : start + 16], strict=True)
-                    cache.put(some_keys, self._model.encode_text(tokenize(list(some_texts))))
-            found = cache.get(keys)
+                    cache.put(some_keys, model.encode_text(tokenize(list(some_texts))))
+            found = dict(cache.read(keys))
         return torch.from_numpy(np.stack([found[key] for key in keys]))
 
     def encode_images(
@@ -100,22 +96,34 @@ class ClipEncoder:
     ) -> dict[str, Tensor]:
         """Return each of the tower's `outputs` as a float32 matrix on the CPU, one row an image."""
         caches = {name: FeatureCache(self.weights.fingerprint, self.precision, name) for name in outputs}
-        keys = _content_keys(images)
-        found = {name: cache.get(keys) for name, cache in caches.items()}
-        missing = {
-            key: image
-            for key, image in zip(keys, images, strict=True)
-            if not all(key in vectors for vectors in found.values())
-        }
-        if missing:
-            self._fill(caches, missing, device)
+        keys = [_content_key(image) for image in tqdm(images, desc="Reading", unit=" images", delay=3, mininterval=1)]
+        rows: dict[bytes, list[int]] = {}
+        for row, key in enumerate(keys):
+            rows.setdefault(key, []).append(row)
+        found: dict[str, np.ndarray] = {}
+
+        def gather(wanted: Collection[bytes]) -> list[bytes]:
+            """Copy from the caches, and return the keys that any of them lacks."""
+            hits = Counter[bytes]()
             for name, cache in caches.items():
-                found[name] |= cache.get(list(missing))
-        return {name: torch.from_numpy(np.stack([vectors[key] for key in keys])) for name, vectors in found.items()}
+                for key, vector in cache.read(wanted):
+                    if name not in found:
+                        found[name] = np.empty((len(keys), len(vector)), np.float32)
+                    found[name][rows[key]] = vector
+                    hits[key] += 1
+            return [key for key in wanted if hits[key] < len(caches)]
+
+        if missing := gather(rows):
+            if device.type == "cpu" or UNREADABLE in rows:  # an accelerator encodes them about as soon as this ends
+                check_each([images[row] for key in missing for row in rows[key]])
+            self._fill(caches, {key: images[rows[key][0]] for key in missing}, device)
+            if gather(missing):
+                raise InputError(f"The feature cache in {cache_folder()} was emptied meanwhile. Start again.")
+        return {name: torch.from_numpy(found[name]) for name in outputs}
 
     def _fill(self, caches: dict[str, FeatureCache], missing: dict[bytes, ImageRef], device: torch.device) -> None:
-        keys, faults = list(missing), []
-        batches = encode_batches(self.tower(device), list(missing.values()), list(caches))
+        keys, faults, tower = list(missing), [], self.tower(device)
+        batches = tower.run_over(list(missing.values()), partial(tower, outputs=list(caches)))
         with tqdm(desc="Encoding", total=len(keys), unit=" images", mininterval=1) as bar, ExitStack() as stack:
             stack.callback(batches.close)
             for cache in caches.values():
@@ -130,12 +138,8 @@ class ClipEncoder:
         refuse_unreadable(faults)
 
 
-def _content_keys(images: Sequence[ImageRef]) -> list[bytes]:
-    keys, faults = [], []
-    for image in tqdm(images, desc="Reading", unit=" images", delay=3, mininterval=1):
-        try:
-            keys.append(hashlib.sha256(image.content()).digest())
-        except OSError as error:
-            faults.append(describe_fault(image, error))
-    refuse_unreadable(faults)
-    return keys
+def _content_key(image: ImageRef) -> bytes:
+    try:
+        return hashlib.sha256(image.content()).digest()
+    except OSError:
+        return UNREADABLE

@@ -5,6 +5,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 
+def cosines(features: Tensor, text: Tensor) -> Tensor:
+    """Compare each row of `features` with each unit row of `text`."""
+    return F.linear(features, text) / features.norm(dim=1, keepdim=True).clamp(1e-12)
+
+
 class LowRank(nn.Module):
     """The temporary layer of the HLM: x ↦ scale · up · down · x. Ranks that a task does not use stay zero."""
 

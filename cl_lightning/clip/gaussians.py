@@ -25,6 +25,15 @@ def fit_gaussian(features: Tensor, shrink: bool = False) -> tuple[Tensor, Tensor
     return rows.mean(0).to(features), factor.to(features)
 
 
+def merge_gaussians(counts: Sequence[int], means: Sequence[Tensor], factors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Return what `fit_gaussian` makes of several groups of rows together, from what it made of each."""
+    sizes, centres = torch.tensor(counts).double()[:, None], torch.stack([*means]).cpu().double()
+    mean, roots = (sizes * centres).sum(0) / sizes.sum(), torch.stack([*factors]).cpu().double()
+    scatter = ((sizes[..., None] - 1) * roots @ roots.mT).sum(0) + (sizes * (centres - mean)).T @ (centres - mean)
+    scatter.diagonal().add_(JITTER * (len(counts) - 1))
+    return mean.to(means[0]), torch.linalg.cholesky(scatter / (sizes.sum() - 1)).to(means[0])
+
+
 def draw(means: Sequence[Tensor], factors: Sequence[Tensor], labels: Tensor, generator: torch.Generator) -> Tensor:
     """Draw one sample for each of `labels` from its class's Gaussian."""
     noise = torch.randn(len(labels), len(means[0]), generator=generator).to(means[0])

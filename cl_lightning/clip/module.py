@@ -1,6 +1,7 @@
 """The CLIP+FMM LightningModule."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -9,11 +10,12 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 
 from cl_lightning.clip.encoder import ClipEncoder
-from cl_lightning.clip.fmm import FeatureModulation
+from cl_lightning.clip.fmm import FeatureModulation, cosines
+from cl_lightning.clip.head import Head
 from cl_lightning.clip.tower import FEATURES
-from cl_lightning.errors import InputError
+from cl_lightning.errors import InputError, some
 from cl_lightning.tasks import TaskModule
-from cl_lightning.tasks.samples import Samples
+from cl_lightning.tasks.samples import FeatureOrigin, ImageRef, Samples
 
 
 class ClipModule(TaskModule):
@@ -34,6 +36,8 @@ class ClipModule(TaskModule):
     """
 
     text: Tensor
+    head: Head | None = None  # which scores in place of the FMM, once a mechanism has set it
+    outputs: Sequence[str] = (FEATURES,)  # of the encoder. A mechanism may add to them in `on_build`.
 
     def __init__(
         self,
@@ -61,24 +65,38 @@ class ClipModule(TaskModule):
         return [self.prompt.replace("{name}", name.replace("_", " ")) for name in classes]
 
     def build(self) -> None:
-        classes = self.scenario.classes
-        self.origin = self.encoder.origin(self.prompts(classes), self.data.origin)
-        text = torch.stack([self.origin.texts[prompt] for prompt in self.prompts(classes)])
-        self.register_buffer("text", F.normalize(text))
-        _check_distinct(classes, self.text)
-        self.fmm = FeatureModulation(text.shape[1], self.alphas, self.random_start)
+        old = self.inheritance.weights["text"] if self.inheritance else torch.empty(0)
+        prompts = self.prompts(self.scenario.classes[len(old) :])
+        self.origin = self.encoder.origin(prompts, self.data.origin)
+        self.register_buffer("text", torch.stack([*old, *(F.normalize(self.origin.texts[x], dim=0) for x in prompts)]))
+        _check_distinct(self.scenario.classes, self.text)
+        self.fmm = FeatureModulation(self.text.shape[1], self.alphas, self.random_start)
 
     def prepare(self, samples: Samples) -> Tensor:
-        if isinstance(samples.items, Tensor):
-            if (width := samples.items.shape[1]) != self.fmm.width:
-                raise InputError(f"The features are {width} wide, but their encoder's are {self.fmm.width} wide.")
-            return samples.items.float()
+        """Return the encoder's `outputs` side by side, and note their widths."""
+        found = self._stored(samples.items) if isinstance(samples.items, Tensor) else self._encoded(samples.items)
+        self.widths = {name: found[name].shape[1] for name in self.outputs}
+        if (width := self.widths[FEATURES]) != self.fmm.width:
+            raise InputError(f"The features are {width} wide, but their encoder's are {self.fmm.width} wide.")
+        parts = [found[name].float() for name in self.outputs]
+        return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
+
+    def _stored(self, features: Tensor) -> dict[str, Tensor]:
+        origin = cast(FeatureOrigin, self.data.origin)
+        self._need(self.outputs, origin.widths)
+        return dict(zip(origin.widths, features.split(list(origin.widths.values()), dim=1), strict=True))
+
+    def _need(self, outputs: Iterable[str], there: Collection[str]) -> None:
+        if absent := [name for name in outputs if name not in there]:
+            raise InputError(f"The model reads CLIP's {some(absent)}, which this data lacks. Pass images.")
+
+    def _encoded(self, images: Sequence[ImageRef]) -> dict[str, Tensor]:
         strategy = self.trainer.strategy
         if self.trainer.world_size > 1:  # the ranks fill the cache together, then each reads all of it
-            if mine := samples.items[self.global_rank :: self.trainer.world_size]:
-                self.encoder.encode_images(mine, strategy.root_device)
+            if mine := images[self.global_rank :: self.trainer.world_size]:
+                self.encoder.encode_images(mine, strategy.root_device, self.outputs)
             strategy.barrier()
-        return self.encoder.encode_images(samples.items, strategy.root_device)[FEATURES]
+        return self.encoder.encode_images(images, strategy.root_device, self.outputs)
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -88,12 +106,26 @@ class ClipModule(TaskModule):
         return self.origin.encoder
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        features = self.fmm(inputs)
+        features = self.fmm(inputs[:, : self.fmm.width])
+        if self.head and not self.training:
+            with torch.autocast(self.device.type, enabled=False):
+                return features, self.head.to(self.device).logits(inputs)
         return features, self.logit_scale * self.cosines(features)
 
     def cosines(self, features: Tensor) -> Tensor:
         """Compare modulated features with the prompts of the classes seen so far."""
-        return F.linear(features, self.text[: self.new_labels.stop]) / features.norm(dim=1, keepdim=True).clamp(1e-12)
+        return cosines(features, self.text[: self.new_labels.stop])
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        if self.head:
+            checkpoint["head"] = {"outputs": self.head.outputs, "tensors": self.head.tensors()}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        if head := checkpoint.get("head"):
+            self._need(head["outputs"], self.outputs)
+            self.head = Head(head["outputs"], **head["tensors"])
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         groups = [{"params": [self.fmm.general], "lr": self.lr}]

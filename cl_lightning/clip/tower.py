@@ -1,43 +1,54 @@
 """Image towers: from 8-bit pixels to features, for inference only."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Generator, Sequence
+from contextlib import nullcontext
 
 import torch
 import torch.nn.functional as F
+from open_clip.transform import PreprocessCfg, image_transform_v2
 from open_clip.transformer import QuickGELU, ResidualAttentionBlock, VisionTransformer
 from torch import Tensor, nn
+from torchvision.transforms import Compose
 
 from cl_lightning.errors import InputError
+from cl_lightning.tasks.pipeline import DecodedBatches, Encoded, Network, in_turn, on_each_core
+from cl_lightning.tasks.samples import ImageRef
 
 FEATURES = "features"
 QUICK_GELU = 1.702  # QuickGELU(x) = x · sigmoid(1.702 x) = swish(1.702 x) / 1.702
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "none": lambda x: x,
+    "gelu": F.gelu,
+    "swish": lambda x: F.silu(x, inplace=True),
+}
+KINDS = ("class", "patches", "mean", "centre")  # of outputs after a block
+ACCELERATOR_BATCH = 128
+HALF_TYPES = (torch.float16, torch.bfloat16)
 
 
 def fastest_dtype(device: torch.device) -> torch.dtype:
-    """Half precision on CUDA, bfloat16 on a CPU with instructions for it, and float32 elsewhere."""
-    if device.type == "cuda":
-        return torch.float16
-    return torch.bfloat16 if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else torch.float32
+    """The type in which this device multiplies matrices soonest, and accurately enough (docs/encoder.md)."""
+    if device.type != "cpu":
+        return torch.float16 if device.type == "cuda" else torch.float32
+    if torch.cpu._is_avx512_bf16_supported():
+        return torch.bfloat16
+    return torch.int16 if torch.backends.cpu.get_cpu_capability() == "AVX2" else torch.float32
 
 
-class Dense:
-    """A linear layer with its activation. In bfloat16 on the CPU, its weight is packed once and the two are fused."""
+def dense(weight: Tensor, bias: Tensor, dtype: torch.dtype, activation: str = "none") -> Callable[[Tensor], Tensor]:
+    """Return a linear layer with its activation. On the CPU, 16-bit weights are packed once and the two are fused."""
+    activate = ACTIVATIONS[activation]
+    if dtype == torch.int16:
+        from cl_lightning.clip.int16 import Int16Linear  # numba takes a while to import
 
-    def __init__(self, weight: Tensor, bias: Tensor, dtype: torch.dtype, activation: str = "none") -> None:
-        self.weight, self.bias, self.activation = weight.to(dtype), bias.to(dtype), activation
-        if weight.is_cpu and dtype == torch.bfloat16 and fastest_dtype(weight.device) == dtype:
-            self.weight = torch.ops.mkldnn._reorder_linear_weight(self.weight, 2048)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        x = x.to(self.bias.dtype)
-        if self.weight.is_mkldnn:
-            algorithm = "none" if self.activation == "gelu" else ""
-            return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, self.activation, [], algorithm)
-        y = F.linear(x, self.weight, self.bias)
-        if self.activation == "swish":
-            return F.silu(y, inplace=True)
-        return F.gelu(y) if self.activation == "gelu" else y
+        layer = Int16Linear(weight, bias, swish=activation == "swish")
+        return layer if layer.swish else lambda x: activate(layer(x))
+    weight, bias = weight.to(dtype), bias.to(dtype)
+    if weight.is_cpu and dtype == torch.bfloat16 == fastest_dtype(weight.device):
+        packed, algorithm = torch.ops.mkldnn._reorder_linear_weight(weight, 2048), "none" * (activation == "gelu")
+        return lambda x: torch.ops.mkldnn._linear_pointwise(x.to(dtype), packed, bias, activation, [], algorithm)
+    return lambda x: activate(F.linear(x.to(dtype), weight, bias))
 
 
 class Block:
@@ -51,10 +62,10 @@ class Block:
             (norm.normalized_shape, norm.weight.to(stream), norm.bias.to(stream), norm.eps)
             for norm in (block.ln_1, block.ln_2)
         ]
-        self.qkv = Dense(attention.in_proj_weight, attention.in_proj_bias, dtype)
-        self.mix = Dense(attention.out_proj.weight, attention.out_proj.bias, dtype)
-        self.widen = Dense(mlp.c_fc.weight * scale, mlp.c_fc.bias * scale, dtype, activation)
-        self.narrow = Dense(mlp.c_proj.weight / scale, mlp.c_proj.bias, dtype)
+        self.qkv = dense(attention.in_proj_weight, attention.in_proj_bias, dtype)
+        self.mix = dense(attention.out_proj.weight, attention.out_proj.bias, dtype)
+        self.widen = dense(mlp.c_fc.weight * scale, mlp.c_fc.bias * scale, dtype, activation)
+        self.narrow = dense(mlp.c_proj.weight / scale, mlp.c_proj.bias, dtype)
 
     def __call__(self, x: Tensor, class_token_only: bool) -> Tensor:
         """Update the residual stream `x` (images, tokens, width) in place, and return it."""
@@ -70,30 +81,39 @@ class Tower:
     """Any open_clip image tower as it is, under autocast."""
 
     depth = 0  # of the blocks whose tokens it can return
+    cpu_batch = 4
 
     def __init__(self, visual: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
         self.visual, self.dtype, self.device = visual.to(device), dtype, device
         self.preprocessing: dict = visual.preprocess_cfg  # type: ignore[assignment]
         statistics = torch.tensor([self.preprocessing["mean"], self.preprocessing["std"]], device=device)
         self.mean, self.std = 255 * statistics.view(2, 3, 1, 1)
+        self.resize = Compose(image_transform_v2(PreprocessCfg(**self.preprocessing), is_train=False).transforms[:-2])
+
+    def run_over(self, images: Sequence[ImageRef], network: Network) -> Generator[Encoded, None, None]:
+        """Yield, in order, what `network` makes of the images: this tower, or something on top of it."""
+        if self.device.type == "cpu":
+            return on_each_core(network, DecodedBatches(images, self.cpu_batch, self.resize))
+        return in_turn(network, DecodedBatches(images, ACCELERATOR_BATCH, self.resize), self.device)
 
     @torch.inference_mode()
     def __call__(self, pixels: Tensor, outputs: Sequence[str] = (FEATURES,)) -> dict[str, Tensor]:
         """Encode 8-bit `pixels` (images, 3, height, width), and return these outputs in float32.
 
         `features` is the final embedding, not normalised. After block n, counted from 1, `class_n` is the class
-        token, `patches_n` are the patch tokens and `mean_n` is their mean.
+        token, `patches_n` are the patch tokens, `mean_n` is their mean, and `centre_n` leaves a fifth of each side out
+        of it.
         """
         for name in outputs:
-            match = re.fullmatch(r"(?:class|mean|patches)_([1-9]\d*)", name)
+            match = re.fullmatch(rf"(?:{'|'.join(KINDS)})_([1-9]\d*)", name)
             if name != FEATURES and not (match and int(match[1]) <= self.depth):
-                blocks = f", or class_n, mean_n or patches_n for n up to {self.depth}" if self.depth else ""
+                blocks = f", or {'_n, '.join(KINDS)}_n for n up to {self.depth}" if self.depth else ""
                 raise InputError(f"This encoder has no output {name!r}: ask for {FEATURES}{blocks}.")
         found = self.run(pixels.to(self.device, non_blocking=True), outputs)
         return {name: found[name].float() for name in outputs}
 
     def run(self, pixels: Tensor, outputs: Sequence[str]) -> dict[str, Tensor]:
-        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
+        with torch.autocast(self.device.type, self.dtype) if self.dtype in HALF_TYPES else nullcontext():
             found = self.visual((pixels - self.mean) / self.std)
         return {FEATURES: found[0] if isinstance(found, tuple) else found}
 
@@ -104,14 +124,16 @@ class TunedViT(Tower):
     def __init__(self, visual: VisionTransformer, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(visual, dtype, device)
         # bfloat16 has too few digits to add a dozen blocks' outputs up. Half precision has enough.
-        self.stream = torch.float32 if dtype == torch.bfloat16 else dtype
+        self.stream = dtype if dtype == torch.float16 else torch.float32
         self.vit = visual
         # Rounding normalised pixels to bfloat16 adds noise that smooth images suffer from, more than from all later
         # rounding together. (pixel − 128) / 64 is exact in every type, so the rest of the normalisation is folded in.
         weight = visual.conv1.weight / self.std
-        self.embed = Dense(64 * weight.flatten(1), (weight * (128 - self.mean)).sum((1, 2, 3)), dtype)
+        self.embed = dense(64 * weight.flatten(1), (weight * (128 - self.mean)).sum((1, 2, 3)), dtype)
         self.blocks = [Block(block, dtype, self.stream) for block in visual.transformer.resblocks]
         self.depth = len(self.blocks)
+        # More tokens at once leave the cache and cost page faults. Fewer do not pay for reading the weights.
+        self.cpu_batch = max(1, (800 if dtype == torch.bfloat16 else 300) // len(visual.positional_embedding))
         del visual.transformer  # its float32 weights would only take memory
 
     @staticmethod
@@ -128,19 +150,24 @@ class TunedViT(Tower):
     def run(self, pixels: Tensor, outputs: Sequence[str]) -> dict[str, Tensor]:
         vit, (height, width) = self.vit, self.vit.patch_size
         patches = pixels.unfold(2, height, height).unfold(3, width, width).permute(0, 2, 3, 1, 4, 5)
-        x = self.embed(patches.flatten(3).flatten(1, 2).to(self.dtype).sub_(128).div_(64))
-        x = torch.cat([vit.class_embedding.expand(len(x), 1, -1), x], dim=1)
+        x = self.embed(patches.flatten(3).flatten(1, 2).to(self.stream).sub_(128).div_(64))
+        x = torch.cat([vit.class_embedding.expand(x.shape[0], 1, -1), x], dim=1)
         x = vit.ln_pre(x.add_(vit.positional_embedding)).to(self.stream)
-        needs_patches = vit.pool_type != "tok" or {f"mean_{self.depth}", f"patches_{self.depth}"} & set(outputs)
-        found = {}
+        needs_patches = vit.pool_type != "tok" or any(f"{kind}_{self.depth}" in outputs for kind in KINDS[1:])
+        found: dict[str, Tensor] = {}
         for n, block in enumerate(self.blocks, start=1):
             x = block(x, class_token_only=n == self.depth and not needs_patches)
-            for name, tokens in ((f"class_{n}", x[:, 0]), (f"patches_{n}", x[:, 1:])):
-                if name in outputs:
-                    found[name] = tokens.clone()
-            if f"mean_{n}" in outputs:
-                found[f"mean_{n}"] = x[:, 1:].mean(1, dtype=torch.float32)
+            found |= {name: self._read(kind, x) for kind in KINDS if (name := f"{kind}_{n}") in outputs}
         return found | {FEATURES: vit._pool(x.float())[0] @ vit.proj}
+
+    def _read(self, kind: str, x: Tensor) -> Tensor:
+        if kind == "centre":
+            (top, bottom), (left, right) = ((round(side / 5), side - round(side / 5)) for side in self.vit.grid_size)
+            grid = x[:, 1:].unflatten(1, self.vit.grid_size)
+            return grid[:, top:bottom, left:right].mean((1, 2), dtype=torch.float32)
+        if kind == "mean":
+            return x[:, 1:].mean(1, dtype=torch.float32)
+        return (x[:, 0] if kind == "class" else x[:, 1:]).clone()
 
 
 def build_tower(visual: nn.Module, dtype: torch.dtype, device: torch.device) -> Tower:

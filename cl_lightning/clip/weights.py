@@ -20,6 +20,7 @@ from cl_lightning.errors import InputError, blame, suggest
 from cl_lightning.files import file_sha256
 
 PREPROCESSING = ("mean", "std", "interpolation", "resize_mode")
+NO_TEXT = {"layers": 1, "width": 1, "heads": 1, "vocab_size": 1, "context_length": 1}  # open_clip insists on some
 
 
 def _without_copying() -> AbstractContextManager:
@@ -30,6 +31,13 @@ def _without_copying() -> AbstractContextManager:
     return patch.object(open_clip.CLIP, "load_state_dict", partialmethod(nn.Module.load_state_dict, assign=True))
 
 
+def _adopt_visual(model: Any, path: str, **options: Any) -> None:
+    weights = open_clip.factory.convert_state_dict(model, open_clip.factory.load_state_dict(path))
+    open_clip.model.resize_pos_embed(weights, model)
+    own = {key.removeprefix("visual."): value for key, value in weights.items() if key.startswith("visual.")}
+    model.visual.load_state_dict(own, assign=True)
+
+
 @dataclass(frozen=True)
 class ClipWeights:
     """Nothing is downloaded, hashed or loaded until it is needed."""
@@ -37,6 +45,9 @@ class ClipWeights:
     model: str
     pretrained: str
     image_size: int | None = None
+
+    def __str__(self) -> str:
+        return self.model if self._is_repository else f"{self.model} ({self.pretrained})"
 
     @property
     def _is_repository(self) -> bool:
@@ -119,14 +130,22 @@ class ClipWeights:
         architecture = None if self._is_repository else open_clip.get_model_config(self._architecture)
         return json.dumps([self.sha256, architecture, self._options], sort_keys=True)
 
-    def load(self) -> nn.Module:
+    def _create(self, patched: AbstractContextManager, **changes: Any) -> Any:
         """Build the model in float32 on the CPU. open_clip reads tensors only, and runs no code from the file."""
         file = None if self._is_repository else str(self._files[0])
         faults = (OSError, EOFError, ImportError, RuntimeError, ValueError, SafetensorError, pickle.UnpicklingError)
-        with blame(f"cannot load {file or 'the weights'} as {self.model}", *faults), _without_copying():
+        with blame(f"cannot load {file or 'the weights'} as {self.model}", *faults), patched:
             with torch.random.fork_rng(devices=[]):  # or a run's random numbers would depend on what is cached
-                model = open_clip.create_model(self._architecture, file, require_pretrained=True, **self._options)
+                options = self._options | changes
+                model = open_clip.create_model(self._architecture, file, require_pretrained=True, **options)
             return model.float().eval().requires_grad_(False)
+
+    def load(self) -> Any:
+        return self._create(_without_copying())
+
+    def load_visual(self) -> nn.Module:
+        """Load the image tower alone."""
+        return self._create(patch.object(open_clip.factory, "load_checkpoint", _adopt_visual), text_cfg=NO_TEXT).visual
 
     def tokenizer(self) -> Any:
         with blame(f"cannot get the tokenizer of {self.model}", OSError, ImportError):

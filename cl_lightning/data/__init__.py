@@ -1,5 +1,5 @@
 """Data sources, and the DataModule that cuts them into tasks."""
 
-from cl_lightning.data.datamodule import TaskDataModule
+import lazy_loader
 
-__all__ = ["TaskDataModule"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

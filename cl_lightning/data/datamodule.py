@@ -1,5 +1,6 @@
 """The task-sequencing DataModule."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +18,7 @@ from cl_lightning.data.batches import Batches
 from cl_lightning.data.classes import Benchmark, learning_order
 from cl_lightning.data.roots import read_source
 from cl_lightning.data.source import Source
-from cl_lightning.data.splits import cap, hold_out, split_by_list, split_hash
+from cl_lightning.data.splits import cap, fingerprints, hold_out, split_by_list, split_hash
 from cl_lightning.errors import InputError, some
 from cl_lightning.tasks import Batch, Scenario, TaskModule, loop
 from cl_lightning.tasks.samples import Inputs, Samples, Subset
@@ -25,6 +26,7 @@ from cl_lightning.tasks.scenario import task_sizes
 
 FEATURES_BATCH = 1024  # in scoring
 MOST_WORKERS = 16
+log = logging.getLogger(__name__)
 
 
 class TaskDataModule(LightningDataModule):
@@ -34,12 +36,13 @@ class TaskDataModule(LightningDataModule):
         root: A folder of class folders, Parquet files or features. CIFAR-100 and the digits need none.
         benchmark: Picks the classes, their names and their usual order. With null, all classes are learnt.
         base_classes: Classes in the first task. With 0, it is as large as the others.
-        increment: Classes in each further task. The last task takes what is left.
+        increment: Classes in each further task. The last task takes what is left. With null, it takes them all.
         class_order: A list of class names or indices, a seed to shuffle by, or `natural`. With null, the
             benchmark's order if there is one, else `natural`.
         batch_size: Images in a step, over all ranks together.
         images_per_class: A cap on each split, for quick runs.
-        test_share: The share of each class that is held out for scoring where the data has no test split.
+        test_share: The share of each class that is held out for scoring where the data has no test split. With
+            null, none is.
         split_file: A list of training and test images, to use in place of any other split.
         validation_share: Hold out this share of each class's training images, and score on them in place of the
             test images. Choose settings this way.
@@ -53,11 +56,11 @@ class TaskDataModule(LightningDataModule):
         root: Path | None = None,
         benchmark: BenchmarkName | None = None,
         base_classes: NonNegativeInt = 0,
-        increment: PositiveInt = 10,
+        increment: PositiveInt | None = 10,
         class_order: list[int] | list[str] | int | Literal["natural"] | None = None,
         batch_size: PositiveInt = 100,
         images_per_class: PositiveInt | None = None,
-        test_share: OpenUnitInterval = 0.2,
+        test_share: OpenUnitInterval | None = 0.2,
         split_file: Path | None = None,
         validation_share: OpenUnitInterval | None = None,
         selection_share: OpenUnitInterval | None = None,
@@ -65,15 +68,22 @@ class TaskDataModule(LightningDataModule):
     ) -> None:
         super().__init__()
         self.root, self.benchmark = root, benchmark
-        self.base_classes, self.increment, self.class_order = int(base_classes), int(increment), class_order
+        self.base_classes, self.increment, self.class_order = (
+            int(base_classes),
+            increment and int(increment),
+            class_order,
+        )
         self.batch_size, self.images_per_class = int(batch_size), images_per_class
         self.test_share, self.split_file, self.validation_share = test_share, split_file, validation_share
         self.selection_share: float | None = selection_share
         self.workers = workers
+        self.known: Scenario | None = None  # a finished model's tasks. A fit then adds one with the data's classes.
+        self.learnt_before = torch.empty(0, dtype=torch.long)  # the fingerprints of that model's images
 
     def read(self) -> Source:
         """Return the data, split and capped, with its classes in natural order."""
-        source = read_source(self.root, self.benchmark)
+        source = read_source(self.root, self.benchmark, self.known.classes if self.known else ())
+        self._is_unsplit = source.test is None and not self.split_file
         if self.split_file:
             train, test = split_by_list(source.train + source.test if source.test else source.train, self.split_file)
         elif source.test is None:
@@ -82,40 +92,80 @@ class TaskDataModule(LightningDataModule):
             train, test = source.train, source.test
         return replace(source, train=cap(train, self.images_per_class), test=cap(test, self.images_per_class))
 
-    def setup(self, stage: str) -> None:
-        source = self.read()
+    def _plan(self, classes: list[str], stage: str) -> tuple[list[int | None], Scenario]:
+        """Return the data's label of each class in learning order, and the tasks."""
         benchmark = Benchmark.load(self.benchmark)
         usual_order = benchmark.order if benchmark else "natural"
-        order = learning_order(source.classes, usual_order if self.class_order is None else self.class_order)
-        source = source.select(order, [source.classes[label] for label in order])
+        if self.known is None:
+            order = learning_order(classes, usual_order if self.class_order is None else self.class_order)
+            sizes = task_sizes(len(order), self.base_classes, self.increment or len(order))
+            return [*order], Scenario(tuple(classes[label] for label in order), sizes)
+        label_of = {name: label for label, name in enumerate(classes)}
+        new = sorted(label_of.keys() - set(self.known.classes), key=label_of.__getitem__)
+        if new and stage != "fit":
+            raise InputError(f"{self.root} has classes that the model has not learnt: {some(new)}.")
+        scenario = self.known.with_task(new) if stage == "fit" else self.known
+        return [label_of.get(name) for name in scenario.classes], scenario
+
+    def setup(self, stage: str) -> None:
+        source = self.read()
+        order, self.scenario = self._plan(source.classes, stage)
+        source = source.select(order, self.scenario.classes)
         self.origin = source.origin
-        self.scenario = Scenario(tuple(source.classes), task_sizes(len(order), self.base_classes, self.increment))
-        self.train, self.scored = source.train, cast(Samples, source.test)
+        train, scored = source.train, cast(Samples, source.test)
+        if stage == "fit" and len(self.learnt_before):
+            train, scored = self._unlearnt(train, scored)
         if self.validation_share:
-            self.train, self.scored = hold_out(self.train, self.validation_share)
-        self.selection = self.train[torch.arange(0)]
-        if self.selection_share:
-            self.train, self.selection = hold_out(self.train, self.selection_share)
-        counts = self.train.labels.bincount(minlength=len(order)).tolist()
-        if stage == "fit" and (empty := [name for name, n in zip(source.classes, counts, strict=True) if not n]):
-            raise InputError(f"{self.root} has no training images of {some(empty)}.")
-        if len(order) < 2:
-            raise InputError(f"{self.root} has one class, {some(source.classes)}. Is --data.root one folder too high?")
-        if not self.scored:
+            train, scored = hold_out(train, self.validation_share)
+        train, selection = hold_out(train, self.selection_share)
+        self._samples, middle = train + selection + scored, len(train) + len(selection)
+        self._parts = {
+            "train": slice(len(train)),
+            "selection": slice(len(train), middle),
+            "scored": slice(middle, None),
+        }
+        self.train, self.selection, self.scored = (self._samples[part] for part in self._parts.values())
+        self._check(stage)
+
+    def were_learnt(self, samples: Samples) -> Tensor:
+        return torch.isin(fingerprints(samples, self.scenario.classes), self.learnt_before)
+
+    def _unlearnt(self, train: Samples, scored: Samples) -> tuple[Samples, Samples]:
+        """An image that the model has learnt would count twice, or flatter its score."""
+        fresh_train, fresh_scored = (samples[~self.were_learnt(samples)] for samples in (train, scored))
+        if train and not fresh_train:
+            raise InputError(f"The model has learnt all training images in {self.root} already.")
+        if repeats := len(train) + len(scored) - len(fresh_train) - len(fresh_scored):
+            log.info("Passing over %s images that the model has learnt already.", f"{repeats:,}")
+        return fresh_train, fresh_scored
+
+    def learnt_images(self, with_scored: bool) -> Tensor:
+        """Return the fingerprints of all images that the model learns from, in this run and before it."""
+        samples = self._samples if with_scored else self._samples[: self._parts["scored"].start]
+        return torch.cat([self.learnt_before, fingerprints(samples, self.scenario.classes)]).unique()
+
+    def _check(self, stage: str) -> None:
+        classes, old = self.scenario.classes, len(self.known.classes) if self.known else 0
+        counts = self.train.labels.bincount(minlength=len(classes)).tolist()
+        empty = [name for name, n in zip(classes[old:], counts[old:], strict=True) if not n]
+        if stage == "fit" and (empty or not self.train):
+            raise InputError(f"{self.root} has no training images of {some(empty) or 'any class'}.")
+        if len(classes) < 2:
+            raise InputError(f"{self.root} has one class, {some(classes)}. Is --data.root one folder too high?")
+        if not self.scored and (stage != "fit" or self.validation_share):
             raise InputError(f"{self.root} leaves no image to score on: add test images, or a second one to a class.")
 
     def load(self, prepare: Callable[[Samples], Inputs], stage: str) -> None:
-        """Have the backbone turn the images that this stage needs into its inputs."""
-        if stage == "fit":
-            self._train_inputs = prepare(self.train)
-            self._selection_inputs = prepare(self.selection) if self.selection else self._train_inputs
-        self._scored_inputs = prepare(self.scored)
+        """Have the backbone turn the images that this stage needs into its inputs, and name all bad ones at once."""
+        if stage != "fit":
+            self._samples, self._parts = self.scored, {"scored": slice(None)}
+        self._inputs = prepare(self._samples)
 
     def describe(self) -> dict[str, Any]:
         """Say what is learnt from and scored on, for a run's provenance."""
         return {
             "benchmark": self.benchmark,
-            "scored_on": "validation" if self.validation_share else "test",
+            "scored_on": "validation" if self.validation_share else "held-out" if self._is_unsplit else "test",
             "split_hash": split_hash(list(self.scenario.classes), self.train, self.scored),
         }
 
@@ -123,32 +173,48 @@ class TaskDataModule(LightningDataModule):
     def _module(self) -> TaskModule:
         return cast(Any, self.trainer).lightning_module
 
+    def _subset(self, part: str, labels: range) -> Subset:
+        rows = torch.arange(len(self._samples))[self._parts[part]]
+        rows = rows[(self._samples.labels[rows] >= labels.start) & (self._samples.labels[rows] < labels.stop)]
+        return Subset(self._inputs, rows, self._samples.labels[rows])
+
+    def _taught_in(self, task: int) -> range:
+        """A task that is added to a finished model may bring more images of its classes."""
+        return range(len(self.scenario.classes)) if self.known else self.scenario.labels(task)
+
+    def task_labels(self, task: int) -> list[int]:
+        """Return the labels that have training images in a task, in order."""
+        return [label for label in self.train.labels.unique().tolist() if label in self._taught_in(task)]
+
     def class_counts(self) -> Tensor:
         """Count the training images of each class of the current task."""
-        labels = self._module.new_labels
-        return self.train.labels.bincount()[labels.start : labels.stop]
+        return self.task_images().labels.unique(return_counts=True)[1]
 
     def class_inputs(self) -> Iterator[Tensor]:
         """Yield all training inputs of each class of the current task in turn, the same on every rank."""
-        for label in self._module.new_labels:
-            yield self._train_inputs[_rows(self.train, range(label, label + 1))]
+        inputs, rows, labels = self.task_images()
+        return (inputs[rows[labels == label]] for label in labels.unique())
 
     def task_images(self, held_out: bool = False) -> Subset:
         """Return the current task's training images, or those that `selection_share` holds out of them."""
-        inputs, samples = (self._selection_inputs, self.selection) if held_out else (self._train_inputs, self.train)
-        rows = _rows(samples, self._module.new_labels)
-        return Subset(inputs, rows, samples.labels[rows])
+        return self._subset("selection" if held_out else "train", self._taught_in(self._module.task))
+
+    def spare_images(self) -> Subset:
+        """Return the images that were held out for want of a test split, for use once the last task is scored."""
+        is_spare = self.describe()["scored_on"] == "held-out"
+        return self._subset("scored", range(len(self.scenario.classes) * is_spare))
 
     def train_dataloader(self) -> Iterable[Batch]:
         module = self._module  # which enters a new task only after this call
-        rows = _rows(self.train, self.scenario.labels(module.schedule.task_of(loop.epoch_index(module.trainer))))
+        rows = self._subset("train", self._taught_in(module.schedule.task_of(loop.epoch_index(module.trainer)))).rows
         rows = rows[torch.randperm(len(rows), generator=module.generator("shuffle"))]
-        return self._batches(module.augmented(self._train_inputs), self.train, rows, self.batch_size)
+        return self._batches(module.augmented(self._inputs), rows, self.batch_size)
 
     def val_dataloader(self) -> Iterable[Batch]:
-        rows = _rows(self.scored, range(self._module.new_labels.stop))
-        size = FEATURES_BATCH if isinstance(self._scored_inputs, Tensor) else self.batch_size
-        return self._batches(self._scored_inputs, self.scored, rows, size)
+        rows = self._subset("scored", range(self._module.new_labels.stop)).rows
+        return self._batches(
+            self._inputs, rows, FEATURES_BATCH if isinstance(self._inputs, Tensor) else self.batch_size
+        )
 
     def test_dataloader(self) -> Iterable[Batch]:
         return self.val_dataloader()
@@ -156,16 +222,12 @@ class TaskDataModule(LightningDataModule):
     def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
         return Batch(batch.inputs.to(device), batch.labels.to(device), batch.share)  # quicker than the generic walk
 
-    def _batches(self, inputs: Inputs, samples: Samples, rows: Tensor, size: int) -> Iterable[Batch]:
+    def _batches(self, inputs: Inputs, rows: Tensor, size: int) -> Iterable[Batch]:
         trainer = self._module.trainer
-        batches = Batches(inputs, samples.labels, rows, size, trainer.global_rank, trainer.world_size)
+        batches = Batches(inputs, self._samples.labels, rows, size, trainer.global_rank, trainer.world_size)
         device, workers = trainer.strategy.root_device, self.workers
         if workers is None:
             workers = 0 if device.type == "cpu" else min(suggested_max_num_workers(trainer.num_devices), MOST_WORKERS)
         if isinstance(inputs, Tensor) or not workers:
             return batches
         return DataLoader(cast(Any, batches), batch_size=None, num_workers=workers, pin_memory=device.type == "cuda")
-
-
-def _rows(samples: Samples, labels: range) -> Tensor:
-    return ((samples.labels >= labels.start) & (samples.labels < labels.stop)).nonzero()[:, 0]

@@ -29,22 +29,25 @@ def _read_split(path: Path) -> tuple[Samples, list[str], FeatureOrigin]:
             raise InputError(f"{path} lacks the metadata {', '.join(missing)}.")
         classes, prompts = json.loads(metadata["classes"]), json.loads(metadata.get("prompts", "[]"))
         texts = dict(zip(prompts, file.get_tensor("text").float(), strict=True)) if prompts else {}
-        features, labels = file.get_tensor("features"), file.get_tensor("labels").long()
+        outputs = {name: file.get_tensor(name) for name in ["features", *json.loads(metadata.get("inner", "[]"))]}
+        labels = file.get_tensor("labels").long()
         ids = file.get_tensor("ids") if "ids" in set(file.keys()) else None
-    if features.ndim != 2 or labels.shape != features.shape[:1]:
-        raise InputError(f"{path} has features of shape {list(features.shape)} for {list(labels.shape)} labels.")
+    for name, values in outputs.items():
+        if values.ndim != 2 or labels.shape != values.shape[:1]:
+            raise InputError(f"{path} has {name} of shape {list(values.shape)} for {list(labels.shape)} labels.")
+    features = torch.cat(list(outputs.values()), dim=1)
     if ((labels < 0) | (labels >= len(classes))).any():
         raise InputError(f"{path} has labels outside its {len(classes)} classes.")
     if not features.isfinite().all():
         raise InputError(f"{path} has features that are not finite.")
     samples = numbered(path.stem, labels, features) if ids is None else Samples(labels, ids, features)
     encoder = {key: metadata[key] for key in ENCODER_KEYS if key in metadata}
-    return samples, classes, FeatureOrigin(encoder, texts, path.parent)
+    return samples, classes, FeatureOrigin(encoder, texts, path.parent, {k: x.shape[1] for k, x in outputs.items()})
 
 
 def read_features(folder: Path) -> Source:
     (train, classes, origin), (test, test_classes, test_origin) = map(_read_split, feature_files(folder))
-    if classes != test_classes or origin.encoder != test_origin.encoder:
+    if classes != test_classes or (origin.encoder, origin.widths) != (test_origin.encoder, test_origin.widths):
         raise InputError(f"train.safetensors and test.safetensors in {folder} differ in their classes or encoder.")
     return Source(classes, train, test, origin)
 
@@ -55,9 +58,11 @@ def write_features(folder: Path, classes: list[str], splits: list[Samples], orig
         "format_version": str(FORMAT_VERSION),
         "classes": json.dumps(classes),
         "prompts": json.dumps(list(origin.texts)),
+        "inner": json.dumps(list(origin.widths)[1:]),
     }
     text = torch.stack(list(origin.texts.values()))
     for path, samples in zip(feature_files(folder), splits, strict=True):
-        tensors = {"features": torch.as_tensor(samples.items), "labels": samples.labels, "ids": samples.ids}
+        parts = torch.as_tensor(samples.items).split(list(origin.widths.values()), dim=1)
+        tensors = {name: part.contiguous() for name, part in zip(origin.widths, parts, strict=True)}
         with replacing(path) as partial:  # `save_file` would make it readable by its owner alone
-            partial.write_bytes(save(tensors | {"text": text}, metadata))
+            partial.write_bytes(save(tensors | {"labels": samples.labels, "ids": samples.ids, "text": text}, metadata))

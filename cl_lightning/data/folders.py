@@ -3,54 +3,87 @@
 import logging
 import os
 from collections.abc import Collection, Iterator
+from itertools import groupby
 from pathlib import Path
 
 import torch
 
-from cl_lightning.data.images import SUFFIXES, FileImage
+from cl_lightning.data.classes import readable_names
+from cl_lightning.data.images import FileImage, is_image
 from cl_lightning.data.source import TEST_NAMES, Source, canonical, ids_of, split_named_in
-from cl_lightning.errors import InputError, some
+from cl_lightning.errors import InputError, blame, some
 from cl_lightning.tasks.samples import Samples
 
 log = logging.getLogger(__name__)
 
-LITTER = {"__MACOSX", "Thumbs.db", "desktop.ini", "@eaDir"}
+LITTER = {"__MACOSX", "Thumbs.db", "desktop.ini", "@eaDir", "Icon\r"}
 
 
 def _entries(folder: Path | str) -> list[os.DirEntry[str]]:
-    visible = (entry for entry in os.scandir(folder) if not entry.name.startswith(".") and entry.name not in LITTER)
+    with blame(f"cannot list {folder}", OSError):
+        visible = [entry for entry in os.scandir(folder) if not entry.name.startswith(".") and entry.name not in LITTER]
     return sorted(visible, key=lambda entry: canonical(entry.name))
 
 
 def _subfolders(folder: Path) -> dict[str, Path]:
-    return {canonical(entry.name): Path(entry) for entry in _entries(folder) if entry.is_dir()}
+    found: dict[str, Path] = {}
+    for entry in filter(os.DirEntry.is_dir, _entries(folder)):
+        if (first := found.setdefault(canonical(entry.name), Path(entry))) != Path(entry):
+            raise InputError(
+                f"{folder} has two folders {first.name!r}, whose accents are stored in two ways. Merge them."
+            )
+    return found
 
 
-def _files(folder: Path, name: str, above: tuple[Path, ...] = ()) -> Iterator[tuple[str, str]]:
-    """Yield the name and the path of each file below `folder`, following links but not their loops."""
-    if (real := folder.resolve()) in above:
+def _files(folder: Path, name: str, visited: set[Path]) -> Iterator[tuple[str, str]]:
+    """Yield the name and the path of each file below `folder`. It follows links, but to no folder twice."""
+    if (real := folder.resolve()) in visited:
         return
+    visited.add(real)
     for entry in _entries(folder):
         if entry.is_dir():
-            yield from _files(Path(entry), f"{name}/{entry.name}", (*above, real))
+            yield from _files(Path(entry), f"{name}/{entry.name}", visited)
         else:
             yield f"{name}/{entry.name}", entry.path
 
 
+def images_below(folder: Path, left_out: list[str], name: str = "") -> Iterator[tuple[str, FileImage]]:
+    """Yield each image's name and reference, and add the other files to `left_out`. Links upwards lead nowhere."""
+    above = {*folder.resolve().parents, *(parent.resolve() for parent in folder.absolute().parents)} - {
+        folder.resolve()
+    }
+    for its_name, path in _files(folder, name, above):
+        if is_image(path):
+            yield its_name, FileImage(path)
+        else:
+            left_out.append(path)
+
+
+def warn_of(left_out: list[str], reason: str = "as no image that Pillow reads") -> None:
+    """Name some files of each kind, so that a thousand notes do not hide one raw photograph."""
+    kinds = groupby(
+        sorted(left_out, key=lambda path: Path(path).suffix.lower()), lambda path: Path(path).suffix.lower()
+    )
+    if left_out:
+        log.warning("Left out, %s: %s.", reason, "; ".join(some(paths) for _, paths in kinds))
+
+
+def _warn_of_strays(folder: Path) -> None:
+    """Such as a class's link to a disk that is not there."""
+    files = (entry for entry in _entries(folder) if not entry.is_dir())
+    strays = [entry.path for entry in files if not entry.is_file() or is_image(entry.path)]
+    warn_of(strays, "as outside any class folder or a broken link")
+
+
 def _read_split(split: Path, classes: list[str]) -> Samples:
-    folders = _subfolders(split)
-    left_out = [entry.path for entry in _entries(split) if entry.name.lower().endswith(SUFFIXES) and entry.is_file()]
+    folders, left_out = _subfolders(split), list[str]()
     names, images, labels = [], [], []
     for label, key in enumerate(classes):
-        for name, path in _files(folders[key], key) if key in folders else ():
-            if name.lower().endswith(SUFFIXES):
-                names.append(name)
-                images.append(FileImage(path))
-                labels.append(label)
-            else:
-                left_out.append(path)
-    if left_out:
-        log.warning("Left out, as no image that Pillow reads or outside any class folder: %s.", some(left_out))
+        for name, image in images_below(folders[key], left_out, key) if key in folders else ():
+            names.append(name)
+            images.append(image)
+            labels.append(label)
+    warn_of(left_out)
     return Samples(torch.tensor(labels, dtype=torch.long), ids_of(names), images)
 
 
@@ -66,8 +99,8 @@ def _find_splits(root: Path) -> tuple[Path | None, Path | None]:
     train, test = splits.get("train"), next((splits[name] for name in TEST_NAMES if name in splits), None)
     others = [path.name for path in top if path not in (train, test) and named.get(path) not in TEST_NAMES]
     if train and test:
-        if others:
-            log.warning("Using %s and %s, and leaving out %s beside them.", train, test, some(others))
+        if unused := [path.name for path in top if path not in (train, test)]:
+            log.warning("Using %s and %s, and leaving out %s beside them.", train, test, some(unused))
         return train, test
     if train and others:
         raise InputError(
@@ -80,16 +113,21 @@ def _find_splits(root: Path) -> tuple[Path | None, Path | None]:
     return (root, None) if others or not (train or test) else (train, test)
 
 
-def read_folders(root: Path, wanted: Collection[str] | None = None) -> Source:
-    """List the images under `root`. With `wanted`, other class folders are not even opened."""
+def read_folders(root: Path, wanted: Collection[str] | None = None, known: Collection[str] = ()) -> Source:
+    """List the images under `root`.
+
+    With `wanted`, other class folders are not even opened. A model's `known` classes may have test images alone.
+    """
     train, test = _find_splits(root)
+    for folder in dict.fromkeys(filter(None, (root, train, test))):
+        _warn_of_strays(folder)
 
     def classes_in(split: Path | None) -> list[str]:
         return [name for name in _subfolders(split) if wanted is None or name in wanted] if split else []
 
     classes = classes_in(train or test)
-    if unknown := [name for name in classes_in(test) if name not in classes]:
+    only_scored = [name for name in classes_in(test) if name not in classes]
+    if unknown := [name for name in readable_names(only_scored) if name not in known]:
         raise InputError(f"{test} has classes that {train} lacks: {some(unknown)}.")
-    return Source(
-        classes, _read_split(train or root, classes if train else []), _read_split(test, classes) if test else None
-    )
+    learnt = _read_split(train or root, classes if train else [])
+    return Source(classes + only_scored, learnt, _read_split(test, classes + only_scored) if test else None)

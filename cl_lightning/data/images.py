@@ -1,5 +1,7 @@
 """References to images, and their decoding."""
 
+import threading
+from contextlib import suppress
 from dataclasses import dataclass
 from io import BytesIO
 from pathlib import Path
@@ -7,14 +9,45 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
+from cl_lightning.tasks.samples import DECODING_FAULTS
+
 # By Pillow's names. Its other formats hold no photographs, and EPS would run Ghostscript.
-FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
-SUFFIXES = tuple(suffix for suffix, kind in Image.registered_extensions().items() if kind in FORMATS)
+FORMATS = ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF"]
+SUFFIXES = (*(suffix for suffix, kind in Image.registered_extensions().items() if kind in FORMATS), ".heic", ".heif")
+HEIC_MARKS = (b"ftyphei", b"ftyphev", b"ftypmif")  # from a file's fifth byte on
+_loading = threading.Lock()  # Pillow reads an opened image's file at its first use, which two threads must not share
+with suppress(ImportError):
+    from pillow_heif import register_heif_opener
+
+    register_heif_opener()
+    FORMATS.append("HEIF")
 
 
-def decode(content: bytes) -> Image.Image:
-    """Decode an image file to RGB as a viewer shows it: upright, and over white where it is transparent."""
+def is_image(path: str) -> bool:
+    """Go by the suffix, and else by the first bytes. A camera's raw file would pass for a TIFF of its thumbnail."""
+    if path.lower().endswith(SUFFIXES):
+        return True
+    with suppress(*DECODING_FAULTS):
+        if Path(path).is_file():
+            with Image.open(path, formats=[kind for kind in FORMATS if kind != "TIFF"]):
+                return True
+    return False
+
+
+def decode(content: bytes, draft: bool = False) -> Image.Image:
+    """Decode an image file to RGB as a viewer shows it. With `draft`, a JPEG comes at an eighth of its size."""
+    if "HEIF" not in FORMATS and content.startswith(HEIC_MARKS, 4):
+        raise ValueError("HEIC needs `pip install 'cl-lightning[heic]'`")
     image: Image.Image = Image.open(BytesIO(content), formats=FORMATS)
+    if draft and image.format != "HEIF":
+        image.draft(None, (1, 1))
+    return as_shown(image)
+
+
+def as_shown(image: Image.Image) -> Image.Image:
+    """Return it in RGB, upright, and over white where it is transparent. It is turned in place."""
+    if image.mode == "F":
+        raise ValueError("its pixels are floating-point numbers, of no fixed range")
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I"):  # 16 bits, which `convert` would clip
         image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
@@ -33,8 +66,8 @@ class FileImage:
     def content(self) -> bytes:
         return Path(self.path).read_bytes()
 
-    def open(self) -> Image.Image:
-        return decode(self.content())
+    def open(self, draft: bool = False) -> Image.Image:
+        return decode(self.content(), draft)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -50,5 +83,23 @@ class ArrayImage:
     def content(self) -> bytes:
         return repr(self.pixels.shape[1:]).encode() + self.pixels[self.row].tobytes()
 
-    def open(self) -> Image.Image:
+    def open(self, draft: bool = False) -> Image.Image:
         return Image.fromarray(self.pixels[self.row]).convert("RGB")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class PillowImage:
+    """An image that the caller has opened, and keeps as it is."""
+
+    image: Image.Image
+
+    def __str__(self) -> str:
+        return str(getattr(self.image, "filename", ""))
+
+    def content(self) -> bytes:
+        return repr(self.open().size).encode() + self.open().tobytes()
+
+    def open(self, draft: bool = False) -> Image.Image:
+        with _loading:
+            copy = self.image.copy()
+        return as_shown(copy)

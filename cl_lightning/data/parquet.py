@@ -45,8 +45,8 @@ class ParquetImage:
         with _reading:
             return _contents(self.group)[self.row].as_py() or b""
 
-    def open(self) -> Image.Image:
-        return decode(self.content())
+    def open(self, draft: bool = False) -> Image.Image:
+        return decode(self.content(), draft)
 
 
 def parquet_files(root: Path) -> list[Path]:

@@ -1,5 +1,6 @@
 """From `--data.root` and `--data.benchmark` to a source."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,7 +26,7 @@ def _read_default(benchmark: str | None) -> Source:
     raise InputError(f"Pass --data.root, the folder that holds {benchmark or 'the images'}.")
 
 
-def _read_root(root: Path, benchmark: Benchmark | None) -> Source:
+def _read_root(root: Path, benchmark: Benchmark | None, known: Collection[str]) -> Source:
     if not root.is_dir():
         raise InputError(f"--data.root {root} is not a folder.")
     if any(path.exists() for path in feature_files(root)):
@@ -35,13 +36,13 @@ def _read_root(root: Path, benchmark: Benchmark | None) -> Source:
             return read_cifar100(folder.parent, download=False)
     if parquet_files(root):
         return read_parquet(root)
-    return read_folders(root, {*benchmark.ids, *benchmark.names} if benchmark else None)
+    return read_folders(root, {*benchmark.ids, *benchmark.names} if benchmark else None, known)
 
 
-def read_source(root: Path | None, title: str | None) -> Source:
+def read_source(root: Path | None, title: str | None, known: Collection[str] = ()) -> Source:
     """Read whatever `root` holds. A benchmark picks and names its classes, and may need no root."""
     benchmark = Benchmark.load(title)
-    source = _read_default(title) if root is None else _read_root(root, benchmark)
+    source = _read_default(title) if root is None else _read_root(root, benchmark, known)
     if title == "caltech256":
         return pick_caltech256(source, root)
     return benchmark.pick(source, root) if benchmark else replace(source, classes=readable_names(source.classes))

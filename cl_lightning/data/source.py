@@ -24,14 +24,14 @@ class Source:
     test: Samples | None
     origin: FeatureOrigin | None = None
 
-    def select(self, labels: Sequence[int], names: Sequence[str]) -> "Source":
-        """Keep the classes with these labels, numbered in this order and called by `names`."""
-        new_label = torch.full((len(self.classes),), -1)
-        new_label[list(labels)] = torch.arange(len(labels))
+    def select(self, labels: Sequence[int | None], names: Sequence[str]) -> "Source":
+        """Keep the classes with these labels, numbered in this order and called by `names`. None has no images."""
+        place = {label: index for index, label in enumerate(labels)}
+        new_label = torch.tensor([place.get(label, -1) for label in range(len(self.classes))], dtype=torch.long)
 
         def renumber(samples: Samples) -> Samples:
             samples = replace(samples, labels=new_label[samples.labels])
-            return samples if len(labels) == len(self.classes) else samples[samples.labels >= 0]
+            return samples if (new_label >= 0).all() else samples[samples.labels >= 0]
 
         test = None if self.test is None else renumber(self.test)
         return Source(list(names), renumber(self.train), test, self.origin)

@@ -2,20 +2,26 @@
 
 import hashlib
 import logging
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from cl_lightning.data.source import ids_of
 from cl_lightning.errors import InputError, some
 from cl_lightning.files import read_text
-from cl_lightning.tasks.samples import Samples, places_in_class
+from cl_lightning.tasks.samples import ImageRef, Samples, places_in_class
 
 log = logging.getLogger(__name__)
 
 
-def hold_out(samples: Samples, share: float) -> tuple[Samples, Samples]:
+def hold_out(samples: Samples, share: float | None) -> tuple[Samples, Samples]:
     """Split each class into the rest and a share. A class of two or more gives at least one, and each keeps one."""
+    if share is None:
+        return samples, samples[:0]
     place, size = places_in_class(samples.labels, samples.ids), samples.labels.bincount()[samples.labels]
     held = place < (size.double() * share).round().clamp(min=1).minimum(size - 1)
     return samples[~held], samples[held]
@@ -54,6 +60,19 @@ def split_by_list(samples: Samples, path: Path) -> tuple[Samples, Samples]:
     if unlisted := len(samples) - len(kept) - len(held):
         log.warning("Left out %d images that %s does not list.", unlisted, path)
     return kept, held
+
+
+def fingerprints(samples: Samples, classes: Sequence[str]) -> Tensor:
+    """Hash each image's bytes, or its features', with its class. One that cannot be read is refused elsewhere."""
+
+    def hashed(item: ImageRef | np.ndarray) -> int:
+        with suppress(OSError):
+            content = item.tobytes() if isinstance(item, np.ndarray) else item.content()
+            return int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
+        return 0
+
+    items = samples.items.float().numpy() if isinstance(samples.items, Tensor) else samples.items
+    return torch.tensor([*map(hashed, items)], dtype=torch.long) ^ ids_of(classes)[samples.labels]
 
 
 def split_hash(classes: list[str], *splits: Samples) -> str:

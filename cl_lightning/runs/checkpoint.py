@@ -1,4 +1,4 @@
-"""Checkpoint files."""
+"""Reading checkpoints, of every format version."""
 
 import pickle
 from pathlib import Path
@@ -6,33 +6,46 @@ from typing import Any
 from zipfile import is_zipfile
 
 import torch
-from lightning.pytorch.plugins import TorchCheckpointIO
 
 from cl_lightning.errors import InputError, blame
-from cl_lightning.files import check_format, replacing
+from cl_lightning.files import check_format
 
-FORMAT_VERSION = 1
+CHECKPOINT = "last.ckpt"
+FORMAT_VERSION = 2
+ASSUMED_IMAGES = 100
 
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
-    """Read tensors and builtins only, so that no file can run code."""
+def _from_version_1(checkpoint: dict[str, Any]) -> None:
+    """It recorded neither which images were learnt, nor how many each class's Gaussian stands for."""
+    checkpoint["learnt_images"] = torch.empty(0, dtype=torch.long)
+    for state in checkpoint["callbacks"].values():
+        if state.keys() >= {"means", "factors"}:
+            state.setdefault("counts", [ASSUMED_IMAGES] * len(state["means"]))
+
+
+def read_checkpoint(path: Path, mmap: bool = False) -> dict[str, Any]:
+    """Read tensors and builtins only, so that no file can run code. With `mmap`, a tensor is read when it is used."""
     with blame(f"cannot read the checkpoint {path}", OSError, EOFError, RuntimeError):
         try:
-            checkpoint = torch.load(path, map_location="cpu", weights_only=True) if is_zipfile(path) else None
+            checkpoint = torch.load(path, "cpu", weights_only=True, mmap=mmap) if is_zipfile(path) else None
         except pickle.UnpicklingError:  # whose text advises an unsafe load
             checkpoint = None
     if not isinstance(checkpoint, dict) or "format_version" not in checkpoint:
         raise InputError(f"{path} is not a checkpoint of cl-lightning, or is damaged.")
     check_format(path, checkpoint["format_version"], FORMAT_VERSION)
+    if checkpoint["format_version"] == 1:
+        _from_version_1(checkpoint)
     return checkpoint
 
 
-class CheckpointIO(TorchCheckpointIO):
-    """Stamps the format version, and never leaves half a file."""
-
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        with blame(f"cannot write {path}", OSError, RuntimeError), replacing(Path(path)) as partial:
-            torch.save(checkpoint | {"format_version": FORMAT_VERSION}, partial)
-
-    def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        return read_checkpoint(Path(path))
+def read_finished(run: Path) -> tuple[Path, dict[str, Any]]:
+    """Return the path and the contents of a finished run's checkpoint. `run` is its folder, or the file itself."""
+    path = run if run.is_file() else run / CHECKPOINT
+    if (run / "model.json").is_file():
+        raise InputError(f"{run} is an export, which can only predict. Pass the run folder that it came from.")
+    if not path.is_file():
+        raise InputError(f"{run} is not a run folder: it has no {CHECKPOINT}.")
+    checkpoint = read_checkpoint(path, mmap=True)
+    if len(checkpoint["results"]["accuracy_matrix"]) < len(checkpoint["results"]["task_sizes"]):
+        raise InputError(f"{run} has not finished. Run its command again to go on.")
+    return path, checkpoint

@@ -93,9 +93,15 @@ class Experiment(LightningCLI):
                 )
         if self.config.seed_everything is False or self.config.seed_everything not in range(2**32):
             raise InputError("--seed_everything must be a number from 0 to 4294967295, or true to draw one.")
-        for key in ("root", "split_file"):  # so that the run can be tested from any folder
+        for key in ("root", "split_file"):  # so that the run can be used from any folder
             if self.config.data[key] is not None:
                 self.config.data[key] = self.config.data[key].expanduser().absolute()
+        if encoder := self.config.get("model.init_args.encoder.init_args"):
+            scheme, _, folder = encoder.get("model", "").partition(":")
+            if scheme == "local-dir":
+                encoder.model = f"local-dir:{Path(folder).expanduser().absolute()}"
+            if (file := Path(encoder.get("pretrained", "")).expanduser()).is_file():
+                encoder.pretrained = str(file.absolute())
 
     def instantiate_classes(self) -> None:
         self.resolved: Settings = yaml.safe_load(self.parser.dump(self.config, skip_unset=False))
@@ -106,8 +112,10 @@ class Experiment(LightningCLI):
             raise InputError(str(error.__cause__ or error)) from error
         self.model, self.datamodule = self.config_init.model, self.config_init.data
 
+    def mechanisms(self) -> list[Mechanism]:
+        return [each for name in self._names if (each := self.config_init[f"mechanisms.{name}"])]
+
     def make_trainer(self, callbacks: Sequence[Any], **settings: Any) -> Trainer:
         """Make the Trainer, with the mechanisms in the order of the config and then `callbacks`."""
-        mechanisms = filter(None, (self.config_init[f"mechanisms.{name}"] for name in self._names))
         with blame("bad --trainer setting", ValueError, MisconfigurationException):
-            return self._instantiate_trainer({**self.config_init.trainer, **settings}, [*mechanisms, *callbacks])
+            return self._instantiate_trainer({**self.config_init.trainer, **settings}, [*self.mechanisms(), *callbacks])

@@ -1,52 +1,61 @@
 """The run folder: `config.yaml`, `last.ckpt` and `results.json`, beside TensorBoard's events."""
 
 import json
+import shutil
 import time
 from pathlib import Path
 from typing import Any
 
+import torch
 import yaml
 from filelock import FileLock, Timeout
 from lightning import LightningModule, Trainer
+from lightning.pytorch.plugins import TorchCheckpointIO
 
 from cl_lightning.callbacks.task_metrics import TaskMetrics
 from cl_lightning.errors import InputError, blame, some
 from cl_lightning.files import read_text, replacing
 from cl_lightning.runs import results
-from cl_lightning.runs.checkpoint import read_checkpoint
+from cl_lightning.runs.checkpoint import CHECKPOINT, FORMAT_VERSION, read_checkpoint
 from cl_lightning.runs.config import Settings, flatten
-from cl_lightning.tasks import Mechanism, Scenario, TaskModule
+from cl_lightning.tasks import Mechanism, TaskModule
 
-CHECKPOINT = "last.ckpt"
 SAVE_EVERY_SECONDS = 60.0
 WORK_PER_SAVE = 30  # a checkpoint grows with the classes, so its cost is held to a share of the run
 # The Trainer's settings that change what is learnt. The others may differ when a run resumes.
 LEARNING = ("precision", "accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm")
+FREE = ("data.workers", "model.encoder.model", "model.encoder.pretrained")  # `SameWeights` checks the last two
 CONFIG_HEADER = "# The resolved settings of this run.\n"
 
 
 def differences(saved: Settings, given: Settings) -> list[str]:
     old, new = (flatten(each | {"trainer": {key: each["trainer"][key] for key in LEARNING}}) for each in (saved, given))
-    return [key for key in old | new if old.get(key) != new.get(key) and key != "data.workers"]
+    return [key for key in old | new if old.get(key) != new.get(key) and key not in FREE]
 
 
-class SameModel(Mechanism[TaskModule]):
-    """Refuses data or weights that do not suit a stored run, before any image is encoded."""
+class CheckpointIO(TorchCheckpointIO):
+    """Stamps the format version, and never leaves half a file."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        with blame(f"cannot write {path}", OSError, RuntimeError), replacing(Path(path)) as partial:
+            torch.save(checkpoint | {"format_version": FORMAT_VERSION}, partial)
+
+    def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return read_checkpoint(Path(path))
+
+
+class SameWeights(Mechanism[TaskModule]):
+    """Refuses pretrained weights other than a stored run's, before any image is encoded."""
 
     def __init__(self, path: Path, reported: results.Results) -> None:
         self.path, self.reported = path, reported
 
     def on_build(self, module: TaskModule) -> None:
-        learnt = Scenario(tuple(self.reported["classes"]), tuple(self.reported["task_sizes"]))
-        if odd := sorted(set(learnt.classes) ^ set(module.scenario.classes)):
-            raise InputError(f"The data and {self.path} differ in the classes {some(odd)}.")
-        if learnt != module.scenario:
-            raise InputError(f"{self.path} learnt these classes in another order, or in other tasks.")
         weights, now = self.reported["provenance"]["weights"], module.describe()
-        if module.holds_its_weights and module.trainer.state.fn != "fit":  # so no pretrained file was hashed
-            now = weights | now
-        if keys := [key for key in weights.keys() | now.keys() if weights.get(key) != now.get(key)]:
-            raise InputError(f"{self.path} was trained on weights with another {some(sorted(keys))}.")
+        # A features folder need not have a hash, and a checkpoint with all weights needs no file to take one of.
+        keys = (weights.keys() | now.keys()) - ({"sha256"} - (weights.keys() & now.keys()))
+        if odd := [key for key in keys if weights.get(key) != now.get(key)]:
+            raise InputError(f"{self.path} was trained on weights with another {some(sorted(odd))}.")
 
 
 class RunFolder(Mechanism[TaskModule]):
@@ -58,6 +67,7 @@ class RunFolder(Mechanism[TaskModule]):
         self._started = self._saved_at = started
         self._save_took = 0.0
         self._lock = FileLock(path / ".lock", timeout=0)
+        self._is_new = not path.exists()
 
     def resume_point(self) -> tuple[Path | None, int]:
         """Return the checkpoint to go on from, if there is one, and its step. Refuse one with other settings."""
@@ -80,8 +90,11 @@ class RunFolder(Mechanism[TaskModule]):
     def on_build(self, module: TaskModule) -> None:
         self._module = module
         if self.results:
-            SameModel(self.path, self.results).on_build(module)
-            if self.results["provenance"]["split_hash"] != module.data.describe()["split_hash"]:
+            SameWeights(self.path, self.results).on_build(module)
+            provenance, now = self.results["provenance"], results.sources(module)
+            if provenance.get("learnt_from") != now["learnt_from"]:
+                raise InputError(f"{self.path} holds a run that began from another model. Pass another --run_dir.")
+            if (provenance["split_hash"], results.scenario(self.results)) != (now["split_hash"], module.scenario):
                 raise InputError(f"The images have changed since {self.path} began. Pass another --run_dir.")
         if module.trainer.is_global_zero:
             with blame(f"cannot write to {self.path}", OSError):
@@ -91,9 +104,14 @@ class RunFolder(Mechanism[TaskModule]):
                     raise InputError(f"Another run is using {self.path}. Pass another --run_dir.") from None
 
     def release(self) -> None:
+        """Unlock the folder, and remove it if the run was refused before it wrote anything."""
+        is_unused = self._lock.is_locked and [path.name for path in self.path.iterdir()] == [".lock"]
         self._lock.release()
+        if is_unused and self._is_new:
+            shutil.rmtree(self.path, ignore_errors=True)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._learnt = self._module.data.learnt_images(results.learns_scored(self._module))
         self._write("config.yaml", CONFIG_HEADER + yaml.safe_dump(self.settings, sort_keys=False, allow_unicode=True))
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -106,7 +124,7 @@ class RunFolder(Mechanism[TaskModule]):
             self._save_took = self._saved_at - started
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        checkpoint["settings"] = self.settings
+        checkpoint["settings"], checkpoint["learnt_images"] = self.settings, self._learnt
         checkpoint["results"] = self.results = results.collect(
             self._module, self.metrics, time.monotonic() - self._started
         )

@@ -33,7 +33,8 @@ class TaskProgress(LeanCallback, ProgressBar):
         super().setup(trainer, pl_module, stage)
         if self._is_enabled:
             data = cast(Any, trainer).datamodule
-            classes, images = data.scenario.classes, f"{len(data.train):,} training and {len(data.scored):,} scored"
+            classes = [data.scenario.classes[label] for label in data.train.labels.unique().tolist()]
+            images = f"{len(data.train):,} training and {len(data.scored):,} scored"
             print(f"{images} images of {len(classes)} classes: {some(classes)}", file=sys.stderr)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -55,8 +56,9 @@ class TaskProgress(LeanCallback, ProgressBar):
         self._bar.set_postfix_str(f"loss {module.losses['total'].item():.3f}", refresh=False)
         self._bar.update()
         if self._is_enabled and module.epoch == len(epochs):
-            accuracy = percent(self.metrics.summary()["last"])
-            tqdm.write(f"{task}: {accuracy} % on {module.new_labels.stop} classes", file=sys.stderr)
+            accuracy = self.metrics.summary()["last"]
+            score = "not scored" if accuracy is None else f"{percent(accuracy)} %"
+            tqdm.write(f"{task}: {score} on {module.new_labels.stop} classes", file=sys.stderr)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._bar.close()

@@ -8,12 +8,33 @@ import torch
 from tabulate import tabulate
 
 from cl_lightning.callbacks.task_metrics import TaskMetrics
-from cl_lightning.tasks import TaskModule
+from cl_lightning.data import TaskDataModule
+from cl_lightning.errors import some
+from cl_lightning.tasks import Scenario, TaskModule
 from cl_lightning.tasks.metrics import seen_accuracy
 
 FORMAT_VERSION = 1
 PACKAGES = ("cl-lightning", "torch", "lightning", "open_clip_torch", "timm", "numba")
 Results = dict[str, Any]
+
+
+def scenario(results: Results) -> Scenario:
+    return Scenario(tuple(results["classes"]), tuple(results["task_sizes"]))
+
+
+def learns_scored(module: TaskModule) -> bool:
+    """Whether the saved model has also learnt from the images that it was scored on, after that."""
+    is_held_out = module.data.describe()["scored_on"] == "held-out"
+    return is_held_out and any(mechanism.learns_spare_images for mechanism in module.mechanisms)
+
+
+def sources(module: TaskModule) -> dict[str, Any]:
+    return {
+        "weights": module.describe(),
+        "learnt_from": module.inheritance and module.inheritance.sha256,
+        **module.data.describe(),
+        "learnt_scored_images": learns_scored(module),
+    }
 
 
 def collect(module: TaskModule, metrics: TaskMetrics, seconds: float) -> Results:
@@ -26,8 +47,7 @@ def collect(module: TaskModule, metrics: TaskMetrics, seconds: float) -> Results
         "accuracy_matrix": metrics.matrix,
         **metrics.summary(),
         "provenance": {
-            "weights": module.describe(),
-            **module.data.describe(),
+            **sources(module),
             "seed": module.seed,
             "exemplars": sum(mechanism.exemplars for mechanism in module.mechanisms),
             "versions": {"python": platform.python_version()} | {name: version(name) for name in PACKAGES},
@@ -49,6 +69,8 @@ def percent(value: float | None) -> str:
 def table(results: Results) -> str:
     """One row a task: how the model did just after it, and how the task does at the end."""
     matrix, sizes, counts = results["accuracy_matrix"], results["task_sizes"], results["test_counts"]
+    if not any(counts):
+        return "Nothing was scored: there is no test split, and no image was held out."
     rows = [
         [task + 1, sum(sizes[: task + 1]), seen_accuracy(row, counts), row[task], matrix[-1][task]]
         for task, row in enumerate(matrix)
@@ -60,6 +82,34 @@ def table(results: Results) -> str:
     if exemplars := results["provenance"]["exemplars"]:
         scored += f", with {exemplars:,} exemplars kept"
     return f"{tabulate(rows, headers, floatfmt='.2f', missingval='-')}\n\n{summary}   ({scored})"
+
+
+def additions(results: Results, data: TaskDataModule) -> str:
+    """Say what `learn` added to a model, and how it did."""
+    classes, old = results["classes"], len(results["classes"]) - results["task_sizes"][-1]
+    updated = [classes[label] for label in data.train.labels.unique().tolist() if label < old]
+    named = {"New classes": classes[old:], "Known classes with more images": updated}
+    lines = [f"{title} ({len(names)}): {some(names)}." for title, names in named.items() if names]
+    if count := sum(results["test_counts"]):
+        images = f"{count:,} {results['provenance']['scored_on']} images"
+        lines.append(f"Accuracy among all {len(classes)} classes: {percent(results['last'])} %, on {images}.")
+    return "\n".join(lines)
+
+
+def caveats(results: Results, data: TaskDataModule) -> list[str]:
+    """Say where the scored images came from, and which classes had none."""
+    provenance, lines, scored = results["provenance"], [], set(data.scored.labels.tolist())
+    if scored and provenance["scored_on"] == "held-out":
+        lines.append(f"The data has no test split, so {data.test_share:.0%} of each class was held out for scoring.")
+        if provenance.get("learnt_scored_images"):
+            lines[0] += " The saved model has since learnt from those images too."
+        else:
+            lines[0] += " To learn from those too, pass --data.test_share null."
+    if unscored := [name for label, name in enumerate(results["classes"]) if label not in scored]:
+        lines.append(f"Not scored, for want of images ({len(unscored)}): {some(unscored)}.")
+    if unscored and data.known:
+        lines.append("So forgetting is not measured. `cl-lightning test RUN --data.root FOLDER` scores other images.")
+    return lines
 
 
 def comparison(metrics: TaskMetrics, reported: Results, scored_on: str, is_own_data: bool) -> str:

@@ -1,4 +1,4 @@
-"""What `fit`, `test` and `encode` do."""
+"""What `fit`, `learn`, `test` and `encode` do."""
 
 import time
 from collections.abc import Sequence
@@ -7,18 +7,26 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
+import torch
+
+from cl_lightning.callbacks import DeepHead
 from cl_lightning.callbacks.task_metrics import TaskMetrics
 from cl_lightning.clip import ClipModule
 from cl_lightning.clip.tower import FEATURES
 from cl_lightning.data import TaskDataModule
 from cl_lightning.data.features import feature_files, write_features
 from cl_lightning.errors import InputError, blame
+from cl_lightning.files import file_sha256
 from cl_lightning.runs import config, results
-from cl_lightning.runs.checkpoint import CheckpointIO, read_checkpoint
+from cl_lightning.runs.checkpoint import read_finished
 from cl_lightning.runs.experiment import Experiment
-from cl_lightning.runs.folder import CHECKPOINT, RunFolder, SameModel
+from cl_lightning.runs.folder import LEARNING, CheckpointIO, RunFolder, SameWeights
 from cl_lightning.runs.progress import TaskProgress
 from cl_lightning.runs.scalars import EventLogger, Scalars
+from cl_lightning.tasks import Mechanism
+from cl_lightning.tasks.inheritance import Inheritance
+
+OWN_DATA = ("validation_share", "images_per_class")  # settings that were for a run's own data alone
 
 
 def _plugins(experiment: Experiment) -> list[Any]:
@@ -26,10 +34,8 @@ def _plugins(experiment: Experiment) -> list[Any]:
     return [CheckpointIO(), *(given if isinstance(given, list) else [given])]
 
 
-def fit(settings: config.Settings, name: str, flags: Sequence[str]) -> results.Results:
-    started = time.monotonic()
-    experiment = Experiment("fit", settings, flags)
-    path = Path(experiment.config.run_dir or f"runs/{name}_seed{experiment.config.seed_everything}").expanduser()
+def _train(experiment: Experiment, path: Path, started: float, *checks: Mechanism) -> tuple[results.Results, bool]:
+    """Run or resume in the folder `path`. Return the results, and whether this rank is the one to show them."""
     metrics = TaskMetrics()
     folder = RunFolder(path, experiment.resolved, metrics, started)
     checkpoint, step = folder.resume_point()
@@ -38,7 +44,7 @@ def fit(settings: config.Settings, name: str, flags: Sequence[str]) -> results.R
     own_logger = EventLogger(path, step) if chosen.logger in (None, True) else None
     progress = [] if chosen.enable_progress_bar is False else [TaskProgress(metrics)]
     trainer = experiment.make_trainer(
-        [metrics, Scalars(metrics, own_logger), folder, *progress],
+        [*checks, metrics, Scalars(metrics, own_logger), folder, *progress],
         plugins=_plugins(experiment),
         logger=False if own_logger else experiment.config_init.trainer.logger,
     )
@@ -46,9 +52,44 @@ def fit(settings: config.Settings, name: str, flags: Sequence[str]) -> results.R
         trainer.fit(experiment.model, datamodule=experiment.datamodule, ckpt_path=checkpoint)
     finally:
         folder.release()
-    if trainer.is_global_zero:
-        print(f"\n{results.table(folder.results)}\nSaved in {path}")
-    return folder.results
+    return folder.results, trainer.is_global_zero
+
+
+def fit(settings: config.Settings, name: str, flags: Sequence[str]) -> results.Results:
+    started = time.monotonic()
+    experiment = Experiment("fit", settings, flags)
+    data = experiment.datamodule
+    name += f"_{data.root.name}" if data.root and name == "folder" else ""  # which says nothing of the data by itself
+    path = Path(experiment.config.run_dir or f"runs/{name}_seed{experiment.config.seed_everything}").expanduser()
+    outcome, is_shown = _train(experiment, path, started)
+    if is_shown:
+        print("", results.table(outcome), *results.caveats(outcome, data), f"Saved in {path}", sep="\n")
+    return outcome
+
+
+def learn(run: Path, folder: Path, run_dir: Path | None, flags: Sequence[str]) -> Path:
+    started = time.monotonic()
+    source, checkpoint = read_finished(run)
+    name = f"{source.resolve().parent.name}+{folder.expanduser().resolve().name}"
+    path = (run_dir or Path("runs", name)).expanduser()
+    if path.resolve() == source.parent.resolve():
+        raise InputError(f"{run} stays as it is. Pass another --run_dir for the new model.")
+    settings = checkpoint["settings"]
+    settings["trainer"] = {key: settings["trainer"][key] for key in LEARNING}
+    settings["data"] |= dict.fromkeys((*OWN_DATA, "split_file", "class_order", "benchmark")) | {"root": str(folder)}
+    experiment = Experiment("learn", settings, flags)
+    data = _knowing(experiment, checkpoint)
+    experiment.model.inheritance = Inheritance(checkpoint["state_dict"], checkpoint["callbacks"], file_sha256(source))
+    outcome, is_shown = _train(experiment, path, started, SameWeights(run, checkpoint["results"]))
+    if is_shown:
+        print("", results.additions(outcome, data), *results.caveats(outcome, data), f"Saved in {path}", sep="\n")
+    return path
+
+
+def _knowing(experiment: Experiment, checkpoint: dict[str, Any]) -> TaskDataModule:
+    data = experiment.datamodule
+    data.known, data.learnt_before = results.scenario(checkpoint["results"]), checkpoint["learnt_images"]
+    return data
 
 
 def _has_split(data: TaskDataModule, split_hash: str) -> bool:
@@ -59,25 +100,21 @@ def _has_split(data: TaskDataModule, split_hash: str) -> bool:
 
 
 def test(run: Path, flags: Sequence[str]) -> TaskMetrics:
-    path = run if run.is_file() else run / CHECKPOINT
-    if not path.is_file():
-        raise InputError(f"{run} is not a run folder: it has no {CHECKPOINT}.")
-    checkpoint = read_checkpoint(path)
+    path, checkpoint = read_finished(run)
     settings, reported = checkpoint["settings"], checkpoint["results"]
-    if len(reported["accuracy_matrix"]) < len(reported["task_sizes"]):
-        raise InputError(f"{run} has not finished. Run its `fit` command again to go on.")
     settings["trainer"] = {"precision": settings["trainer"]["precision"]}  # its hardware and loggers have no say here
     experiment = Experiment("test", settings, flags)
-    if not (is_own := _has_split(experiment.datamodule, reported["provenance"]["split_hash"])):
-        # The held-out shares and the cap were for the run's own data.
-        settings["data"] |= {"validation_share": None, "selection_share": None, "images_per_class": None}
+    if not (is_own := _has_split(_knowing(experiment, checkpoint), reported["provenance"]["split_hash"])):
+        settings["data"] |= dict.fromkeys((*OWN_DATA, "selection_share"))
         experiment = Experiment("test", settings, flags)
-    metrics = TaskMetrics()
-    callbacks = [metrics, SameModel(run, reported)]
+    metrics, data = TaskMetrics(), _knowing(experiment, checkpoint)
+    callbacks = [metrics, SameWeights(run, reported)]
     trainer = experiment.make_trainer(callbacks, plugins=_plugins(experiment), logger=False, enable_progress_bar=False)
-    trainer.test(experiment.model, datamodule=experiment.datamodule, ckpt_path=path, verbose=False)
+    trainer.test(experiment.model, datamodule=data, ckpt_path=path, verbose=False)
     if trainer.is_global_zero:
-        print(results.comparison(metrics, reported, experiment.datamodule.describe()["scored_on"], is_own))
+        print(results.comparison(metrics, reported, data.describe()["scored_on"], is_own))
+        if learnt := int(data.were_learnt(data.scored).sum()):
+            print(f"The model has learnt from {learnt:,} of these images, which flatters it.")
     return metrics
 
 
@@ -96,11 +133,14 @@ def encode(settings: config.Settings, out: Path, flags: Sequence[str]) -> None:
     with blame(f"cannot write to {out}", OSError):
         out.mkdir(parents=True, exist_ok=True)
     device = experiment.make_trainer([], logger=False).strategy.root_device
-    origin = module.encoder.origin(module.prompts(source.classes))
-    splits = [
-        replace(samples, items=module.encoder.encode_images(cast(Any, samples.items), device)[FEATURES])
-        for samples in (source.train, source.test)
-    ]
+    heads = [each for each in experiment.mechanisms() if isinstance(each, DeepHead)]
+    outputs = heads[0].outputs_of(module.encoder.tower(device).depth) if heads else [FEATURES]
+    both, count = source.train + source.test, len(source.train)
+    found = module.encoder.encode_images(cast(Any, both.items), device, outputs)
+    widths = {name: values.shape[1] for name, values in found.items()}
+    origin = replace(module.encoder.origin(module.prompts(source.classes)), widths=widths)
+    both = replace(both, items=torch.cat(list(found.values()), dim=1))
+    splits = [both[:count], both[count:]]
     with blame(f"cannot write to {out}", OSError):
         write_features(out, source.classes, splits, origin)
     print(f"Wrote the features of {len(source.train):,} training and {len(source.test):,} test images to {out}")

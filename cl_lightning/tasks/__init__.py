@@ -1,8 +1,5 @@
 """What a task is, and the base classes that backbones and mechanisms build on."""
 
-from cl_lightning.tasks.batch import Batch, Step
-from cl_lightning.tasks.mechanism import Mechanism
-from cl_lightning.tasks.module import TaskModule
-from cl_lightning.tasks.scenario import Scenario
+import lazy_loader
 
-__all__ = ["Batch", "Mechanism", "Scenario", "Step", "TaskModule"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

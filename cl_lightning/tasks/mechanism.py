@@ -24,6 +24,7 @@ class Mechanism(LeanCallback, Generic[Module]):
 
     saved: ClassVar[tuple[str, ...]] = ()
     exemplars = 0  # old images that it keeps, which a run's results state
+    learns_spare_images = False  # whether it learns from `data.spare_images()` once the last task is scored
     adds_old_classes = False  # whether its extra samples have old labels, which Vim's cross-entropy must then cover
 
     @classmethod
@@ -36,6 +37,10 @@ class Mechanism(LeanCallback, Generic[Module]):
 
     def on_build(self, module: Module) -> None:
         """Check settings or add layers. The scenario is known, and no checkpoint or optimizer is there yet."""
+
+    def inherit(self, module: Module, state: dict[str, Any]) -> None:
+        """Take a finished model's `state` over, after `on_build`. The module has one more task than that model."""
+        self.load_state_dict(state)
 
     def on_task_start(self, module: Module) -> None:
         """Run before a task's optimizer is made. Change parameters in place."""

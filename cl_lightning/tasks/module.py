@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from lightning import LightningModule
 from torch import Tensor
 
-from cl_lightning.errors import InputError
+from cl_lightning.errors import InputError, blame
 from cl_lightning.tasks import loop
 from cl_lightning.tasks.batch import Batch, Step
+from cl_lightning.tasks.inheritance import Inheritance, grown
 from cl_lightning.tasks.mechanism import Mechanism
 from cl_lightning.tasks.samples import FeatureOrigin, Inputs, Samples, Subset
 from cl_lightning.tasks.scenario import Scenario
@@ -31,9 +32,12 @@ class TaskData(Protocol):
 
     def describe(self) -> dict[str, Any]: ...
     def load(self, prepare: Callable[[Samples], Inputs], stage: str) -> None: ...
+    def task_labels(self, task: int) -> list[int]: ...
     def class_counts(self) -> Tensor: ...
     def class_inputs(self) -> Iterable[Tensor]: ...
     def task_images(self, held_out: bool = False) -> Subset: ...
+    def spare_images(self) -> Subset: ...
+    def learnt_images(self, with_scored: bool) -> Tensor: ...
 
 
 class TaskModule(LightningModule, ABC):
@@ -50,8 +54,9 @@ class TaskModule(LightningModule, ABC):
     scenario: Scenario
     schedule: EpochSchedule
     new_labels: range
+    task_labels: list[int]  # those with images in this task: the new ones, after any known ones that `learn` updates
     mechanisms: list[Mechanism]
-    holds_its_weights = False  # whether a checkpoint can be scored without the pretrained weights
+    inheritance: Inheritance | None = None  # if set before a fit, only the scenario's last task runs
 
     def __init__(self, epochs: int, extra_epochs: int = 0) -> None:
         super().__init__()
@@ -114,7 +119,10 @@ class TaskModule(LightningModule, ABC):
         if (precision := self.trainer.precision) != "32-true" and not precision.endswith("-mixed"):
             raise InputError(f"The trained weights are float32, so --trainer.precision cannot be {precision}.")
         self.scenario = self.data.scenario
-        self.schedule = EpochSchedule(self.epochs + task * self.extra_epochs for task in range(len(self.scenario)))
+        self.first_task = len(self.scenario) - 1 if self.inheritance else 0
+        self.schedule = EpochSchedule(
+            (self.epochs + task * self.extra_epochs) * (task >= self.first_task) for task in range(len(self.scenario))
+        )
         loop.stop_after(self.trainer, self.schedule.total)
         self.mechanisms = [each for each in cast(Any, self.trainer).callbacks if isinstance(each, Mechanism)]
         for mechanism in self.mechanisms:
@@ -122,14 +130,27 @@ class TaskModule(LightningModule, ABC):
                 raise InputError(
                     f"The mechanism {type(mechanism).__name__} works on a {kind.__name__}, not a {type(self).__name__}."
                 )
-        self._enter(0)
+        self._enter(self.first_task)
         self.build()
         for mechanism in self.mechanisms:
             mechanism.on_build(self)
+        if self.inheritance:
+            self._inherit(self.inheritance)
         self.data.load(self.prepare, stage)
+
+    def _inherit(self, inheritance: Inheritance) -> None:
+        fresh, old = self.state_dict(), inheritance.weights
+        with blame("these settings do not suit the model's weights", KeyError, RuntimeError):
+            self.load_state_dict({name: grown(old[name], fresh[name]) for name in fresh | old})
+        for mechanism in self.mechanisms:
+            if mechanism.saved:
+                if mechanism.state_key not in inheritance.states:
+                    raise InputError(f"The model was learnt without {mechanism.state_key}, which cannot start halfway.")
+                mechanism.inherit(self, inheritance.states[mechanism.state_key])
 
     def _enter(self, task: int) -> None:
         self.task, self.new_labels = task, self.scenario.labels(task)
+        self.task_labels = self.data.task_labels(task)
         loop.score_after(self.trainer, self.schedule.epochs(task).stop)
 
     def on_train_epoch_start(self) -> None:

@@ -1,18 +1,21 @@
 """What a data source hands to a backbone."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from PIL import UnidentifiedImageError
 from PIL.Image import DecompressionBombError, Image
 from torch import Tensor
+from tqdm.contrib.concurrent import thread_map
 
 from cl_lightning.errors import InputError
 
 DECODING_FAULTS = (OSError, ValueError, SyntaxError, EOFError, DecompressionBombError)
+CHECKED_AT_ONCE = 32
+CHECK_BAR: dict[str, Any] = {"unit": " images", "unit_scale": CHECKED_AT_ONCE, "delay": 2, "leave": False}
 
 
 class ImageRef(Protocol):
@@ -21,8 +24,8 @@ class ImageRef(Protocol):
     def content(self) -> bytes:
         """Return bytes that change whenever the picture does, without decoding it."""
 
-    def open(self) -> Image:
-        """Decode it, to upright RGB."""
+    def open(self, draft: bool = False) -> Image:
+        """Decode it, to upright RGB. A `draft` may be smaller, where that is quicker."""
 
 
 def describe_fault(image: ImageRef, error: BaseException) -> str:
@@ -32,6 +35,23 @@ def describe_fault(image: ImageRef, error: BaseException) -> str:
 def refuse_unreadable(faults: list[str]) -> None:
     if faults:
         raise InputError("\n  ".join([f"Mend or remove the images that cannot be read ({len(faults)}):", *faults]))
+
+
+def check_each(images: Sequence[ImageRef]) -> None:
+    """Decode all images, so that bad ones stop a run before its long work."""
+
+    def faults(start: int) -> list[str]:
+        found = []
+        for image in images[start : start + CHECKED_AT_ONCE]:
+            try:
+                image.open(draft=True)
+            except DECODING_FAULTS as error:
+                found.append(describe_fault(image, error))
+        return found
+
+    starts = range(0, len(images), CHECKED_AT_ONCE)
+    parts = thread_map(faults, starts, max_workers=torch.get_num_threads(), desc="Checking images", **CHECK_BAR)
+    refuse_unreadable(sorted(fault for part in parts for fault in part))
 
 
 class Inputs(Protocol):
@@ -55,6 +75,7 @@ class FeatureOrigin:
     encoder: dict[str, str]
     texts: dict[str, Tensor]
     folder: Path | None = None  # where they were read from
+    widths: dict[str, int] = field(default_factory=dict)  # of the encoder's outputs that lie side by side there
 
 
 @dataclass(frozen=True)
@@ -68,8 +89,10 @@ class Samples:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, rows: Tensor) -> "Samples":
-        """Select by row numbers or by a mask."""
+    def __getitem__(self, rows: Tensor | slice) -> "Samples":
+        """Select by row numbers or by a mask, or without a copy by a slice."""
+        if isinstance(rows, slice):
+            return Samples(self.labels[rows], self.ids[rows], self.items[rows])
         rows = torch.arange(len(self))[rows]
         items = self.items[rows] if isinstance(self.items, Tensor) else [self.items[row] for row in rows.tolist()]
         return Samples(self.labels[rows], self.ids[rows], items)

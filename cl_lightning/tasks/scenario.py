@@ -1,5 +1,6 @@
 """Which classes each task teaches."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cl_lightning.errors import InputError
@@ -23,6 +24,10 @@ class Scenario:
         """Return the labels that are new in `task`, counted from 0. Its `stop` is the number of classes seen."""
         start = sum(self.task_sizes[:task])
         return range(start, start + self.task_sizes[task])
+
+    def with_task(self, new_classes: Sequence[str]) -> "Scenario":
+        """Add a task. One that brings only more images of known classes has a size of 0."""
+        return Scenario((*self.classes, *new_classes), (*self.task_sizes, len(new_classes)))
 
 
 def task_sizes(classes: int, base_classes: int, increment: int) -> tuple[int, ...]:

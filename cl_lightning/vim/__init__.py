@@ -1,6 +1,5 @@
 """Vision Mamba: its network, its operations and its LightningModule."""
 
-from cl_lightning.vim.module import VimModule
-from cl_lightning.vim.network import Vim
+import lazy_loader
 
-__all__ = ["Vim", "VimModule"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -63,6 +63,12 @@ def _seed(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
+def normalised(pixels: Tensor) -> Tensor:
+    """Turn 8-bit (images, 3, height, width) into what the network takes."""
+    mean, std = 255 * torch.tensor([IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD], device=pixels.device)[..., None, None]
+    return pixels.contiguous().float().sub_(mean).div_(std)
+
+
 class Transform:
     """Makes a batch of pictures. Each has its own seed, so that no rank or worker changes what becomes of it."""
 
@@ -75,21 +81,20 @@ class Transform:
             changing: dict[str, Any] = {"hflip": settings.flip, "color_jitter": None, "auto_augment": settings.policy}
             training = create_transform(is_training=True, scale=(settings.least_crop, 1), **changing, **shared)
         crop, *changes, _ = training.transforms
-        self._changed = Compose([crop if settings.least_crop < 1 else self._cut, *changes])
+        self._changed = Compose([crop if settings.least_crop < 1 else self.cut, *changes])
         self._erase = RandomErasing(settings.erasing, mode="pixel", device="cpu")
 
-    def _cut(self, picture: Image) -> Image:
+    def cut(self, picture: Image) -> Image:
         return picture if picture.size == (self.side, self.side) == (self.size, self.size) else self._plain(picture)
 
     def _normalised(self, pictures: Sequence[Image]) -> Tensor:
         pixels = torch.from_numpy(np.array(pictures, np.uint8).reshape(-1, self.size, self.size, 3))
-        mean, std = (255 * torch.tensor(x)[:, None, None] for x in (IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD))
-        return pixels.permute(0, 3, 1, 2).contiguous().float().sub_(mean).div_(std)
+        return normalised(pixels.permute(0, 3, 1, 2))
 
     def __call__(self, pictures: Iterable[Image], seeds: Sequence[int] | None = None) -> Tensor:
         """Augment the pictures by their seeds, or without seeds cut them as for scoring."""
         if seeds is None:
-            return self._normalised([self._cut(picture) for picture in pictures])
+            return self._normalised([self.cut(picture) for picture in pictures])
         with _generators_kept():
             changed = []
             for picture, seed in zip(pictures, seeds, strict=True):

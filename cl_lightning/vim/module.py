@@ -49,8 +49,6 @@ class VimModule(TaskModule):
         epochs: Epochs of each task.
     """
 
-    holds_its_weights = True
-
     def __init__(
         self,
         pretrained: str | None = "official",
@@ -85,22 +83,32 @@ class VimModule(TaskModule):
         if self.data.origin:
             raise InputError(f"{self.data.origin.folder} holds features, but Vim learns from images.")
         self._is_old_in_loss = any(mechanism.adds_old_classes for mechanism in self.mechanisms)
-        if 1 in self.scenario.task_sizes and not self._is_old_in_loss:
-            raise InputError(
-                f"Task {self.scenario.task_sizes.index(1) + 1} has one class, and Vim learns by telling a task's "
-                "classes apart. Change --data.increment or --data.base_classes, or replay with er.yaml or lucir.yaml."
-            )
         self.network = Vim(len(self.scenario.classes), **self.sizes)
         if self.trainer.state.fn != "fit":  # the run's checkpoint has every weight
             return
+        self._refuse_lone_classes()
         back_end_for(self.trainer.strategy.root_device.type)  # which names it in the log, before any progress bar
         if self.warmup_epochs >= self.epochs:
             log.warning("The warm-up takes all epochs, so --model.lr is never reached. Lower --model.warmup_epochs.")
+        if self.inheritance:
+            return
         if self.source is None:
             log.info("Vim starts from random weights, since model.pretrained is null.")
             return
         weights.load_weights(self.network, path := weights.find(self.source), with_head=False)
         self._hash = {"sha256": file_sha256(path)}
+
+    def _refuse_lone_classes(self) -> None:
+        for task in range(self.first_task, len(self.scenario)):
+            if len(self.data.task_labels(task)) == 1 and not self._is_old_in_loss:
+                way_out = (
+                    "Add images of a second class, new or known, to the folder."
+                    if self.inheritance
+                    else "Change --data.increment or --data.base_classes, or replay with er.yaml or lucir.yaml."
+                )
+                raise InputError(
+                    f"Task {task + 1} has one class, and Vim learns by telling a task's classes apart. {way_out}"
+                )
 
     def describe(self) -> dict[str, str]:
         model = "Vim, " + ", ".join(f"{name} {size}" for name, size in self.sizes.items())
@@ -140,9 +148,9 @@ class VimModule(TaskModule):
         return super().training_step(batch._replace(inputs=inputs, targets=targets), batch_index)
 
     @property
-    def classes_in_loss(self) -> slice:
+    def classes_in_loss(self) -> list[int]:
         """The current task's classes alone, unless old ones are replayed."""
-        return slice(0 if self._is_old_in_loss else self.new_labels.start, self.new_labels.stop)
+        return list(range(self.new_labels.stop)) if self._is_old_in_loss else self.task_labels
 
     def cross_entropy(self, logits: Tensor, step: Step) -> Tensor:
         """As in the authors' code, targets are smoothed over all classes, and then cut to those in the loss."""

@@ -60,8 +60,8 @@ def test_replay_prevents_forgetting(features):
 
 
 def test_the_prior_worked_by_hand():
-    assert log_prior(2, 100, torch.tensor([500, 7])).tolist() == pytest.approx([math.log(n) for n in (50, 50, 500, 7)])
-    assert log_prior(1, 0, torch.tensor([1])).tolist() == [-math.inf, 0]
+    assert log_prior(2, 100, torch.tensor([0, 3, 500])).tolist() == pytest.approx([math.log(n) for n in (50, 53, 500)])
+    assert log_prior(1, 0, torch.tensor([0, 1])).tolist() == [-math.inf, 0]
 
 
 def test_the_prior_enters_the_training_loss_but_not_the_scores(features):

@@ -8,12 +8,13 @@ import pytest
 import torch
 import toys
 
-from cl_lightning.clip import ClipEncoder, pipeline
+from cl_lightning.clip import ClipEncoder
 from cl_lightning.clip.tower import Tower
 from cl_lightning.clip.weights import ClipWeights
 from cl_lightning.data.images import FileImage
 from cl_lightning.errors import InputError
 from cl_lightning.files import cache_folder
+from cl_lightning.tasks.pipeline import DecodedBatches, in_turn, on_each_core
 
 
 @pytest.fixture
@@ -24,8 +25,14 @@ def images(tmp_path):
 @pytest.fixture
 def encoded(monkeypatch):
     """Return a function that counts the images that went through a tower since it was last called."""
-    sizes, call = [], Tower.__call__
-    monkeypatch.setattr(Tower, "__call__", lambda self, x, *rest: (sizes.append(len(x)), call(self, x, *rest))[1])
+    sizes, run_over = [], Tower.run_over
+
+    def counting(tower, images, network):
+        for batch in run_over(tower, images, network):
+            sizes.append(len(batch.rows))
+            yield batch
+
+    monkeypatch.setattr(Tower, "run_over", counting)
     return lambda: sum(sizes.pop() for _ in range(len(sizes)))
 
 
@@ -58,7 +65,7 @@ def test_a_changed_image_weight_or_preprocessing_is_never_served_stale(images, e
 
 def test_a_warm_cache_loads_no_weights(toy_clip, images, monkeypatch):
     cold = features(toy_clip, images), ClipEncoder(toy_clip).encode_texts(["a cat", "a dog"])
-    monkeypatch.delattr(ClipWeights, "load")
+    monkeypatch.delattr(ClipWeights, "_create")
     torch.testing.assert_close(
         (features(toy_clip, images), ClipEncoder(toy_clip).encode_texts(["a cat", "a dog"])), cold
     )
@@ -67,19 +74,18 @@ def test_a_warm_cache_loads_no_weights(toy_clip, images, monkeypatch):
 def test_an_interruption_keeps_what_was_encoded(toy_clip, images, encoded, monkeypatch):
     open_image, threads = FileImage.open, torch.get_num_threads()
 
-    def interrupt(image):
-        if image == images[24]:
+    def interrupt(image, draft=False):
+        if image == images[34] and not draft:
             raise KeyboardInterrupt
         return open_image(image)
 
     with monkeypatch.context() as patch:
         patch.setattr(FileImage, "open", interrupt)
-        patch.setattr(pipeline, "CPU_BATCH", 2)
         with pytest.raises(KeyboardInterrupt):
             features(toy_clip, images)
     encoded()
     features(toy_clip, images)
-    assert (encoded(), torch.get_num_threads()) == (16, threads)
+    assert (encoded(), torch.get_num_threads()) == (6, threads)
 
 
 def test_a_damaged_entry_is_encoded_again(toy_clip, images, encoded):
@@ -108,13 +114,11 @@ def test_unreadable_images_are_listed_all_at_once(toy_clip, images):
     ]
 
 
-def test_worker_processes_give_what_threads_give(toy_clip, images, monkeypatch):
-    monkeypatch.setattr(pipeline, "ACCELERATOR_BATCH", 3)
+def test_worker_processes_give_what_threads_give(toy_clip, images):
     Path(images[4].path).write_text("no image")
     tower = ClipEncoder(toy_clip, precision="float32").tower(torch.device("cpu"))
-    threads, processes = (
-        list(way(tower, images, ["features"])) for way in (pipeline._on_cpu, pipeline._on_accelerator)
-    )
+    batches = DecodedBatches(images, 3, tower.resize)
+    threads, processes = list(on_each_core(tower, batches)), list(in_turn(tower, batches, torch.device("meta")))
     assert [row for batch in processes for row in batch.rows] == [row for row in range(40) if row != 4]
     torch.testing.assert_close(*(torch.cat([b.outputs["features"] for b in way]) for way in (threads, processes)))
 

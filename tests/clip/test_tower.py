@@ -41,9 +41,9 @@ def test_files_encode_as_in_open_clip(tmp_path, name, device):
     )
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int16])
 @pytest.mark.parametrize("quick_gelu", [True, False])
-@pytest.mark.parametrize("outputs", [("class_1", "mean_2", "class_3", "features"), ("patches_1", "mean_3", "features")])
+@pytest.mark.parametrize("outputs", [("class_1", "mean_2", "class_3", "features"), ("patches_1", "centre_3", "mean_3")])
 def test_inner_tokens_are_those_of_open_clip(tmp_path, outputs, quick_gelu, dtype):
     visual = ClipEncoder(toys.write_clip(tmp_path, quick_gelu)).weights.load().visual
     pixels = torch.randint(256, (5, 3, 32, 32), dtype=torch.uint8)
@@ -54,8 +54,9 @@ def test_inner_tokens_are_those_of_open_clip(tmp_path, outputs, quick_gelu, dtyp
         zip(inner["image_intermediates_prefix"], inner["image_intermediates"], strict=True)
     ):
         expected |= {f"class_{n + 1}": first[:, 0], f"patches_{n + 1}": rest, f"mean_{n + 1}": rest.mean(1)}
+        expected[f"centre_{n + 1}"] = rest[:, [5, 6, 9, 10]].mean(1)
     found = build_tower(visual, dtype, CPU)(pixels, outputs)
-    tolerance = 1e-4 if dtype == torch.float32 else 0.05
+    tolerance = {torch.float32: 1e-4, torch.int16: 2e-3}.get(dtype, 0.05)
     torch.testing.assert_close(found, {name: expected[name] for name in outputs}, atol=tolerance, rtol=0)
 
 

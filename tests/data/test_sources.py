@@ -179,7 +179,6 @@ BAD_ROOTS = {
     "is not a folder": lambda root: None,
     "holds no class folders": lambda root: toys.write_images(root, ["."], 2),
     "no training images of 'b'": lambda root: (toys.write_images(root, ["a"], 2) / "b").mkdir(),
-    "no image to score on": lambda root: toys.write_images(root, ["a", "b"], 1),
     "lacks: 'c'": lambda root: toys.write_images(root, ["train/a", "train/b", "test/a", "test/c"], 1),
     "val has no class folders": lambda root: toys.write_images(root, ["train/a", "val"], 1),
     "is ambiguous": lambda root: toys.write_images(root, ["bus", "train/steam", "train/diesel"], 2),

@@ -13,7 +13,7 @@ from cl_lightning.runs import config
 from cl_lightning.runs.experiment import Experiment
 
 OVERLAYS = [name for name, summary in config.bundled().items() if summary.startswith("Overlay:")]
-EXPERIMENTS = [name for name in config.bundled() if name not in OVERLAYS + toys.VIM_OVERLAYS]
+EXPERIMENTS = [name for name in config.bundled() if name not in (*OVERLAYS, *toys.VIM_OVERLAYS, "folder.yaml")]
 
 
 def resolve(*names, flags=()):

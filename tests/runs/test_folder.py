@@ -132,7 +132,7 @@ def test_costly_saves_are_skipped_but_never_the_last(features, run, monkeypatch)
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(toys.Trap(), "not a checkpoint"), ({"a": 1}, "not a checkpoint"), ({"format_version": 2}, "upgrade")],
+    [(toys.Trap(), "not a checkpoint"), ({"a": 1}, "not a checkpoint"), ({"format_version": 99}, "upgrade")],
 )
 def test_a_foreign_checkpoint_is_refused_and_runs_no_code(run, content, message):
     run.mkdir()

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cl_lightning.lanes import LANES, LOG2_E
 from cl_lightning.vim.scan import numba_kernels as kernels
 from cl_lightning.vim.scan.fused import Fused
-from cl_lightning.vim.scan.lanes import LANES, LOG2_E
 
 NAME = "numba"
 

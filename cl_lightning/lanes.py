@@ -24,10 +24,10 @@ ROUNDER = 1.5 * 2**23 + 127  # a sum with it is a whole number, whose lowest bit
 inline = njit(forceinline=True)
 
 
-def kernel(function: Callable[..., None]) -> Any:
+def kernel(function: Callable[..., None], **options: Any) -> Any:
     """Compile and cache a kernel. numba watches the kernel's own file only, so this one's hash goes into its name."""
     function.__qualname__ += f"_{zlib.crc32(Path(__file__).read_bytes()):x}"
-    return njit(parallel=True, cache=True, error_model="numpy")(function)
+    return njit(cache=True, error_model="numpy", **(options or {"parallel": True}))(function)
 
 
 class Lanes(types.Type):

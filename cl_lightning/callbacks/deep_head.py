@@ -1,0 +1,108 @@
+"""A classifier on tokens from inside CLIP. docs/deep-head.md gives the method, which is in neither paper."""
+
+import logging
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from jsonargparse.typing import PositiveFloat, PositiveInt
+from lightning import LightningModule, Trainer
+
+from cl_lightning.clip import ClipModule
+from cl_lightning.clip.discriminants import discriminants
+from cl_lightning.clip.head import Head, unit_parts
+from cl_lightning.clip.head_fit import fit_layer
+from cl_lightning.clip.moments import Moments
+from cl_lightning.clip.tower import FEATURES
+from cl_lightning.errors import InputError, some
+from cl_lightning.tasks import Mechanism
+from cl_lightning.tasks.samples import Subset
+
+TOKENS = ("class_10", "class_11", "class_12", "centre_7", "centre_9", "centre_11", "mean_8", "mean_10")
+BLOCKS = 12
+log = logging.getLogger(__name__)
+
+
+class DeepHead(Mechanism[ClipModule]):
+    """Adds each task's images to the classes' moments, and fits the head anew from those alone.
+
+    So the head depends on which images were learnt, and not on when. It scores in place of the FMM.
+
+    Args:
+        tokens: What it reads beside the final features: the class token, or the mean of all patch tokens or of the
+            central ones, after a block. The numbers are for twelve blocks, and are stretched to a tower's depth.
+        rank: Directions kept of each class's own covariance.
+        shrinkage: The common covariance gets this × √(width / images) of its diagonal added.
+        learn_held_out: Where images were held out for want of a test split, learn from them once they are scored.
+    """
+
+    saved = ("outputs", "counts", "means", "factors", "panels")
+
+    def __init__(
+        self,
+        tokens: Sequence[str] = TOKENS,
+        rank: PositiveInt = 64,
+        shrinkage: PositiveFloat = 0.7,
+        learn_held_out: bool = False,
+    ) -> None:
+        if odd := [name for name in tokens if not re.fullmatch(r"(class|mean|centre)_([1-9]|1[0-2])", name)]:
+            raise InputError(f"The deep head reads class_n, mean_n or centre_n for n from 1 to 12, not {some(odd)}.")
+        self.tokens, self.rank, self.shrinkage = list(tokens), int(rank), float(shrinkage)
+        self.learns_spare_images = learn_held_out
+        self.outputs: list[str] = []
+        self.moments = Moments()
+
+    def outputs_of(self, depth: int) -> list[str]:
+        """Return the encoder's outputs that it reads of a tower with `depth` blocks. One with none has no tokens."""
+        parts = (name.split("_") for name in self.tokens if depth)
+        return [FEATURES, *dict.fromkeys(f"{kind}_{max(1, round(int(n) * depth / BLOCKS))}" for kind, n in parts)]
+
+    def on_build(self, module: ClipModule) -> None:
+        self._module = module
+        if module.inheritance:
+            return
+        if module.data.origin:
+            self.outputs = list(module.data.origin.widths) if self.tokens else [FEATURES]
+        else:
+            self.outputs = self.outputs_of(module.encoder.tower(module.trainer.strategy.root_device).depth)
+        module.outputs = self.outputs
+        if self.tokens and len(self.outputs) == 1 and module.trainer.state.fn == "fit":
+            log.info("There are no inner tokens to read here, so the deep head runs on the final features alone.")
+
+    def inherit(self, module: ClipModule, state: dict[str, Any]) -> None:
+        self.load_state_dict(state)
+        module.outputs = self.outputs
+
+    def on_task_end(self, module: ClipModule) -> None:
+        self._learn(module.data.task_images())
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.learns_spare_images and self._module.task + 1 == len(self._module.scenario):
+            self._learn(self._module.data.spare_images())
+
+    def _learn(self, images: Subset) -> None:
+        module, (inputs, rows, labels) = self._module, images
+        if not len(rows):
+            return
+        classes = labels.unique().tolist()
+        self.moments.add(((c, unit_parts(inputs[rows[labels == c]], module.widths)) for c in classes), self.rank)
+        count, width = len(self.moments.counts), sum(module.widths.values())
+        weight, bias = torch.zeros(count, width), torch.zeros(count)
+        if count > 1:
+            order = sorted(range(count), key=module.scenario.classes.__getitem__)  # so that no draw depends on tasks
+            moments, text = self.moments.in_order(order), module.logit_scale * module.text.cpu()[order]
+            found = discriminants(moments, list(module.widths.values()), self.shrinkage)
+            weight[order], bias[order] = fit_layer(moments, found, text, module.seed)
+        if not (weight.isfinite().all() and bias.isfinite().all()):
+            raise InputError("The deep head's weights are not finite. Try a higher --mechanisms.deep_head.shrinkage.")
+        module.head = Head(module.widths, weight, bias)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"outputs": self.outputs} | vars(self.moments)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.outputs, self.moments = state_dict["outputs"], Moments(**{key: state_dict[key] for key in self.saved[1:]})
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """The moments stay on the CPU."""

@@ -1,0 +1,2 @@
+from .module import VimModule as VimModule
+from .network import Vim as Vim
