@@ -86,7 +86,7 @@ ARGUMENTS: dict[str, tuple[list[str], dict[str, Any]]] = {  # by the name of a v
     "model": (["model"], {"type": Path, "help": "a run folder, or an export"}),
     "paths": (["paths"], {"type": Path, "nargs": "+", "metavar": "path", "help": "an image, or a folder of them"}),
     "folder": (["folder"], {"type": Path, "help": "class folders, or anything else that --data.root takes"}),
-    "run_dir": (["--run_dir"], {"type": Path, "metavar": "DIR", "help": "the new run; by default runs/RUN+FOLDER"}),
+    "run_dir": (["--run_dir"], {"type": Path, "metavar": "DIR", "help": "the new run; by default under runs/"}),
     "top_k": (["--top_k"], {"type": int, "default": 1, "metavar": "K", "help": "rows an image, the likeliest first"}),
     "format": (["--format"], {"choices": ["csv", "json"], "default": "csv"}),
     "container": (["--format"], {"dest": "container", "choices": ["safetensors", "onnx"], "default": "safetensors"}),

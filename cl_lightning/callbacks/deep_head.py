@@ -60,14 +60,11 @@ class DeepHead(Mechanism[ClipModule]):
 
     def on_build(self, module: ClipModule) -> None:
         self._module = module
-        if module.inheritance:
+        if module.inheritance or module.trainer.state.fn != "fit":  # the checkpoint names them
             return
-        if module.data.origin:
-            self.outputs = list(module.data.origin.widths) if self.tokens else [FEATURES]
-        else:
-            self.outputs = self.outputs_of(module.encoder.tower(module.trainer.strategy.root_device).depth)
-        module.outputs = self.outputs
-        if self.tokens and len(self.outputs) == 1 and module.trainer.state.fn == "fit":
+        tower = module.data.origin or module.encoder.tower(module.trainer.strategy.root_device)
+        module.outputs = self.outputs = self.outputs_of(tower.depth)
+        if self.tokens and not tower.depth:
             log.info("There are no inner tokens to read here, so the deep head runs on the final features alone.")
 
     def inherit(self, module: ClipModule, state: dict[str, Any]) -> None:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 
 def unit_parts(inputs: Tensor, widths: dict[str, int]) -> Tensor:
-    """Scale each of the encoder's outputs, which lie side by side, to unit length. Further columns are dropped."""
-    parts = inputs[:, : sum(widths.values())].split(list(widths.values()), dim=1)
+    """Scale each of the encoder's outputs, which lie side by side, to unit length."""
+    parts = inputs.split(list(widths.values()), dim=1)
     return torch.cat([F.normalize(part) for part in parts], dim=1)
 
 

@@ -1,6 +1,6 @@
 """The CLIP+FMM LightningModule."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
@@ -83,12 +83,9 @@ class ClipModule(TaskModule):
 
     def _stored(self, features: Tensor) -> dict[str, Tensor]:
         origin = cast(FeatureOrigin, self.data.origin)
-        self._need(self.outputs, origin.widths)
+        if absent := [name for name in self.outputs if name not in origin.widths]:
+            raise InputError(f"The model reads CLIP's {some(absent)}, which {origin.folder} lacks. Pass images.")
         return dict(zip(origin.widths, features.split(list(origin.widths.values()), dim=1), strict=True))
-
-    def _need(self, outputs: Iterable[str], there: Collection[str]) -> None:
-        if absent := [name for name in outputs if name not in there]:
-            raise InputError(f"The model reads CLIP's {some(absent)}, which this data lacks. Pass images.")
 
     def _encoded(self, images: Sequence[ImageRef]) -> dict[str, Tensor]:
         strategy = self.trainer.strategy
@@ -124,7 +121,8 @@ class ClipModule(TaskModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         if head := checkpoint.get("head"):
-            self._need(head["outputs"], self.outputs)
+            if list(head["outputs"]) != list(self.outputs):
+                raise InputError(f"The run began on CLIP's {some(head['outputs'])}, and the data now has others.")
             self.head = Head(head["outputs"], **head["tensors"])
 
     def configure_optimizers(self) -> OptimizerLRScheduler:

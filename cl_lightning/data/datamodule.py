@@ -1,6 +1,5 @@
 """The task-sequencing DataModule."""
 
-import logging
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -26,7 +25,6 @@ from cl_lightning.tasks.scenario import task_sizes
 
 FEATURES_BATCH = 1024  # in scoring
 MOST_WORKERS = 16
-log = logging.getLogger(__name__)
 
 
 class TaskDataModule(LightningDataModule):
@@ -78,18 +76,24 @@ class TaskDataModule(LightningDataModule):
         self.selection_share: float | None = selection_share
         self.workers = workers
         self.known: Scenario | None = None  # a finished model's tasks. A fit then adds one with the data's classes.
-        self.learnt_before = torch.empty(0, dtype=torch.long)  # the fingerprints of that model's images
+        self.learnt_before = torch.empty(0, dtype=torch.long)  # the fingerprints of images to pass over
+        self.passed_over, self.scores_unsplit_whole = 0, False
 
     def read(self) -> Source:
         """Return the data, split and capped, with its classes in natural order."""
+        self.passed_over = 0
         source = read_source(self.root, self.benchmark, self.known.classes if self.known else ())
-        self._is_unsplit = source.test is None and not self.split_file
+        self._is_unsplit = source.test is None and not self.split_file and not self.scores_unsplit_whole
         if self.split_file:
             train, test = split_by_list(source.train + source.test if source.test else source.train, self.split_file)
-        elif source.test is None:
-            train, test = hold_out(source.train, self.test_share)
-        else:
+            source = replace(source, train=train, test=test)
+        source = self._unlearnt(source) if len(self.learnt_before) else source
+        if source.test is not None:
             train, test = source.train, source.test
+        elif self.scores_unsplit_whole:
+            train, test = source.train[:0], source.train
+        else:
+            train, test = hold_out(source.train, self.test_share)
         return replace(source, train=cap(train, self.images_per_class), test=cap(test, self.images_per_class))
 
     def _plan(self, classes: list[str], stage: str) -> tuple[list[int | None], Scenario]:
@@ -113,8 +117,6 @@ class TaskDataModule(LightningDataModule):
         source = source.select(order, self.scenario.classes)
         self.origin = source.origin
         train, scored = source.train, cast(Samples, source.test)
-        if stage == "fit" and len(self.learnt_before):
-            train, scored = self._unlearnt(train, scored)
         if self.validation_share:
             train, scored = hold_out(train, self.validation_share)
         train, selection = hold_out(train, self.selection_share)
@@ -127,17 +129,15 @@ class TaskDataModule(LightningDataModule):
         self.train, self.selection, self.scored = (self._samples[part] for part in self._parts.values())
         self._check(stage)
 
-    def were_learnt(self, samples: Samples) -> Tensor:
-        return torch.isin(fingerprints(samples, self.scenario.classes), self.learnt_before)
-
-    def _unlearnt(self, train: Samples, scored: Samples) -> tuple[Samples, Samples]:
+    def _unlearnt(self, source: Source) -> Source:
         """An image that the model has learnt would count twice, or flatter its score."""
-        fresh_train, fresh_scored = (samples[~self.were_learnt(samples)] for samples in (train, scored))
-        if train and not fresh_train:
-            raise InputError(f"The model has learnt all training images in {self.root} already.")
-        if repeats := len(train) + len(scored) - len(fresh_train) - len(fresh_scored):
-            log.info("Passing over %s images that the model has learnt already.", f"{repeats:,}")
-        return fresh_train, fresh_scored
+
+        def fresh(samples: Samples) -> Samples:
+            is_learnt = torch.isin(fingerprints(samples, source.classes), self.learnt_before)
+            self.passed_over += int(is_learnt.sum())
+            return samples[~is_learnt]
+
+        return replace(source, train=fresh(source.train), test=source.test and fresh(source.test))
 
     def learnt_images(self, with_scored: bool) -> Tensor:
         """Return the fingerprints of all images that the model learns from, in this run and before it."""
@@ -148,6 +148,9 @@ class TaskDataModule(LightningDataModule):
         classes, old = self.scenario.classes, len(self.known.classes) if self.known else 0
         counts = self.train.labels.bincount(minlength=len(classes)).tolist()
         empty = [name for name, n in zip(classes[old:], counts[old:], strict=True) if not n]
+        if self.passed_over and not (self.train if stage == "fit" else self.scored):
+            kind = "training" if stage == "fit" else "scored"
+            raise InputError(f"The model has learnt all {kind} images in {self.root} already.")
         if stage == "fit" and (empty or not self.train):
             raise InputError(f"{self.root} has no training images of {some(empty) or 'any class'}.")
         if len(classes) < 2:

@@ -30,7 +30,7 @@ def _read_split(path: Path) -> tuple[Samples, list[str], FeatureOrigin]:
         classes, prompts = json.loads(metadata["classes"]), json.loads(metadata.get("prompts", "[]"))
         texts = dict(zip(prompts, file.get_tensor("text").float(), strict=True)) if prompts else {}
         outputs = {name: file.get_tensor(name) for name in ["features", *json.loads(metadata.get("inner", "[]"))]}
-        labels = file.get_tensor("labels").long()
+        labels, depth = file.get_tensor("labels").long(), int(metadata.get("blocks", 0))
         ids = file.get_tensor("ids") if "ids" in set(file.keys()) else None
     for name, values in outputs.items():
         if values.ndim != 2 or labels.shape != values.shape[:1]:
@@ -42,7 +42,11 @@ def _read_split(path: Path) -> tuple[Samples, list[str], FeatureOrigin]:
         raise InputError(f"{path} has features that are not finite.")
     samples = numbered(path.stem, labels, features) if ids is None else Samples(labels, ids, features)
     encoder = {key: metadata[key] for key in ENCODER_KEYS if key in metadata}
-    return samples, classes, FeatureOrigin(encoder, texts, path.parent, {k: x.shape[1] for k, x in outputs.items()})
+    return (
+        samples,
+        classes,
+        FeatureOrigin(encoder, texts, path.parent, {k: x.shape[1] for k, x in outputs.items()}, depth),
+    )
 
 
 def read_features(folder: Path) -> Source:
@@ -58,6 +62,7 @@ def write_features(folder: Path, classes: list[str], splits: list[Samples], orig
         "format_version": str(FORMAT_VERSION),
         "classes": json.dumps(classes),
         "prompts": json.dumps(list(origin.texts)),
+        "blocks": str(origin.depth),
         "inner": json.dumps(list(origin.widths)[1:]),
     }
     text = torch.stack(list(origin.texts.values()))

@@ -25,9 +25,13 @@ def _entries(folder: Path | str) -> list[os.DirEntry[str]]:
     return sorted(visible, key=lambda entry: canonical(entry.name))
 
 
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    return Path(entry).is_dir() if entry.is_symlink() else entry.is_dir()  # the latter raises on a link to itself
+
+
 def _subfolders(folder: Path) -> dict[str, Path]:
     found: dict[str, Path] = {}
-    for entry in filter(os.DirEntry.is_dir, _entries(folder)):
+    for entry in filter(_is_folder, _entries(folder)):
         if (first := found.setdefault(canonical(entry.name), Path(entry))) != Path(entry):
             raise InputError(
                 f"{folder} has two folders {first.name!r}, whose accents are stored in two ways. Merge them."
@@ -41,7 +45,7 @@ def _files(folder: Path, name: str, visited: set[Path]) -> Iterator[tuple[str, s
         return
     visited.add(real)
     for entry in _entries(folder):
-        if entry.is_dir():
+        if _is_folder(entry):
             yield from _files(Path(entry), f"{name}/{entry.name}", visited)
         else:
             yield f"{name}/{entry.name}", entry.path
@@ -70,8 +74,8 @@ def warn_of(left_out: list[str], reason: str = "as no image that Pillow reads") 
 
 def _warn_of_strays(folder: Path) -> None:
     """Such as a class's link to a disk that is not there."""
-    files = (entry for entry in _entries(folder) if not entry.is_dir())
-    strays = [entry.path for entry in files if not entry.is_file() or is_image(entry.path)]
+    files = (entry for entry in _entries(folder) if not _is_folder(entry))
+    strays = [entry.path for entry in files if not Path(entry).is_file() or is_image(entry.path)]
     warn_of(strays, "as outside any class folder or a broken link")
 
 

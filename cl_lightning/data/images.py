@@ -7,13 +7,14 @@ from io import BytesIO
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
 from cl_lightning.tasks.samples import DECODING_FAULTS
 
 # By Pillow's names. Its other formats hold no photographs, and EPS would run Ghostscript.
 FORMATS = ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF"]
 SUFFIXES = (*(suffix for suffix, kind in Image.registered_extensions().items() if kind in FORMATS), ".heic", ".heif")
+TURNS = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}  # from EXIF's orientation to Pillow's `Transpose`
 HEIC_MARKS = (b"ftyphei", b"ftyphev", b"ftypmif")  # from a file's fifth byte on
 _loading = threading.Lock()  # Pillow reads an opened image's file at its first use, which two threads must not share
 with suppress(ImportError):
@@ -45,10 +46,13 @@ def decode(content: bytes, draft: bool = False) -> Image.Image:
 
 
 def as_shown(image: Image.Image) -> Image.Image:
-    """Return it in RGB, upright, and over white where it is transparent. It is turned in place."""
+    """Return it in RGB, upright, and over white where it is transparent."""
     if image.mode == "F":
         raise ValueError("its pixels are floating-point numbers, of no fixed range")
-    ImageOps.exif_transpose(image, in_place=True)
+    image.load()  # which turns a TIFF itself
+    # Pillow's `exif_transpose` also writes the tags back, and fails on those that some cameras get wrong.
+    if (turn := TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
+        image = image.transpose(Image.Transpose(turn))
     if image.mode.startswith("I"):  # 16 bits, which `convert` would clip
         image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
@@ -101,5 +105,8 @@ class PillowImage:
 
     def open(self, draft: bool = False) -> Image.Image:
         with _loading:
-            copy = self.image.copy()
-        return as_shown(copy)
+            try:
+                self.image.load()
+            except AssertionError:
+                raise ValueError("its file was closed before it was read") from None
+            return as_shown(self.image)

@@ -9,6 +9,7 @@ from pathlib import Path, PureWindowsPath
 import numpy as np
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from cl_lightning.data.source import ids_of
 from cl_lightning.errors import InputError, some
@@ -72,7 +73,8 @@ def fingerprints(samples: Samples, classes: Sequence[str]) -> Tensor:
         return 0
 
     items = samples.items.float().numpy() if isinstance(samples.items, Tensor) else samples.items
-    return torch.tensor([*map(hashed, items)], dtype=torch.long) ^ ids_of(classes)[samples.labels]
+    bar = tqdm(items, desc="Reading", unit=" images", delay=3, leave=False)
+    return torch.tensor([*map(hashed, bar)], dtype=torch.long) ^ ids_of(classes)[samples.labels]
 
 
 def split_hash(classes: list[str], *splits: Samples) -> str:

@@ -17,7 +17,7 @@ ASSUMED_IMAGES = 100
 
 def _from_version_1(checkpoint: dict[str, Any]) -> None:
     """It recorded neither which images were learnt, nor how many each class's Gaussian stands for."""
-    checkpoint["learnt_images"] = torch.empty(0, dtype=torch.long)
+    checkpoint["learnt_images"] = checkpoint["learnt_before"] = torch.empty(0, dtype=torch.long)
     for state in checkpoint["callbacks"].values():
         if state.keys() >= {"means", "factors"}:
             state.setdefault("counts", [ASSUMED_IMAGES] * len(state["means"]))

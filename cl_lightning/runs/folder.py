@@ -18,6 +18,7 @@ from cl_lightning.files import read_text, replacing
 from cl_lightning.runs import results
 from cl_lightning.runs.checkpoint import CHECKPOINT, FORMAT_VERSION, read_checkpoint
 from cl_lightning.runs.config import Settings, flatten
+from cl_lightning.runs.stored import is_export
 from cl_lightning.tasks import Mechanism, TaskModule
 
 SAVE_EVERY_SECONDS = 60.0
@@ -54,6 +55,8 @@ class SameWeights(Mechanism[TaskModule]):
         weights, now = self.reported["provenance"]["weights"], module.describe()
         # A features folder need not have a hash, and a checkpoint with all weights needs no file to take one of.
         keys = (weights.keys() | now.keys()) - ({"sha256"} - (weights.keys() & now.keys()))
+        if "sha256" in keys and weights["sha256"] == now["sha256"]:  # a file or a folder may have been renamed
+            keys -= {"pretrained", "model"} if weights["model"].startswith("local-dir:") else {"pretrained"}
         if odd := [key for key in keys if weights.get(key) != now.get(key)]:
             raise InputError(f"{self.path} was trained on weights with another {some(sorted(odd))}.")
 
@@ -67,11 +70,14 @@ class RunFolder(Mechanism[TaskModule]):
         self._started = self._saved_at = started
         self._save_took = 0.0
         self._lock = FileLock(path / ".lock", timeout=0)
+        self._learnt = torch.empty(0)  # the images' fingerprints
         self._is_new = not path.exists()
 
     def resume_point(self) -> tuple[Path | None, int]:
         """Return the checkpoint to go on from, if there is one, and its step. Refuse one with other settings."""
         if not (self.path / CHECKPOINT).exists():
+            if is_export(self.path):
+                raise InputError(f"{self.path} holds an exported model. Pass another --run_dir.")
             if (self.path / "results.json").exists():
                 raise InputError(f"{self.path} holds results but no {CHECKPOINT}. Pass another --run_dir.")
             if (self.path / "config.yaml").exists() and CONFIG_HEADER not in read_text(self.path / "config.yaml"):
@@ -83,18 +89,20 @@ class RunFolder(Mechanism[TaskModule]):
                 f"{self.path} holds a run with other settings of {some(keys, 10)}. Pass another --run_dir, "
                 "or delete that folder."
             )
-        self.results = checkpoint["results"]
+        self.results, self._learnt = checkpoint["results"], checkpoint["learnt_images"]
         self._started -= self.results["provenance"]["seconds"]
         return self.path / CHECKPOINT, checkpoint["global_step"]
 
     def on_build(self, module: TaskModule) -> None:
         self._module = module
+        learnt, self._learnt = self._learnt, module.data.learnt_images(results.learns_scored(module))
         if self.results:
             SameWeights(self.path, self.results).on_build(module)
             provenance, now = self.results["provenance"], results.sources(module)
             if provenance.get("learnt_from") != now["learnt_from"]:
                 raise InputError(f"{self.path} holds a run that began from another model. Pass another --run_dir.")
-            if (provenance["split_hash"], results.scenario(self.results)) != (now["split_hash"], module.scenario):
+            is_same = provenance["split_hash"] == now["split_hash"] and (not len(learnt) or learnt.equal(self._learnt))
+            if not is_same or results.scenario(self.results) != module.scenario:
                 raise InputError(f"The images have changed since {self.path} began. Pass another --run_dir.")
         if module.trainer.is_global_zero:
             with blame(f"cannot write to {self.path}", OSError):
@@ -111,7 +119,6 @@ class RunFolder(Mechanism[TaskModule]):
             shutil.rmtree(self.path, ignore_errors=True)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._learnt = self._module.data.learnt_images(results.learns_scored(self._module))
         self._write("config.yaml", CONFIG_HEADER + yaml.safe_dump(self.settings, sort_keys=False, allow_unicode=True))
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -125,6 +132,7 @@ class RunFolder(Mechanism[TaskModule]):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint["settings"], checkpoint["learnt_images"] = self.settings, self._learnt
+        checkpoint["learnt_before"] = self._module.data.learnt_before
         checkpoint["results"] = self.results = results.collect(
             self._module, self.metrics, time.monotonic() - self._started
         )

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from collections.abc import Iterable
 from typing import TextIO
 
@@ -11,7 +12,8 @@ from cl_lightning.runs.model import Prediction
 
 def _cell(text: str) -> str:
     """Keep a name from steering a terminal, and from being a formula to a spreadsheet."""
-    return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + printable(text)
+    is_formula = re.match(r"\s*[=+@-]", text) and not re.fullmatch(r"[+-]\d+(\.\d+)?", text)
+    return "'" * bool(is_formula) + printable(text)
 
 
 def write_csv(predictions: Iterable[Prediction], out: TextIO) -> None:

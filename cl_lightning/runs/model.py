@@ -107,7 +107,8 @@ class Model:
 
         encoder = self._stored.description.get("encoder", {})
         places = [f"--model.encoder.{key}={encoder[key]}" for key in ("model", "pretrained") if key in encoder]
-        flags = [f"--trainer.accelerator={self.device.type}", *places, *flags]
+        index = [f"--trainer.devices=[{self.device.index}]"] if self.device.index else []
+        flags = [f"--trainer.accelerator={self.device.type}", *index, *places, *flags]
         run = verbs.learn(self.path, Path(folder), None if run_dir is None else Path(run_dir), flags)
         self._stored, self._classifier = StoredModel.read(run.absolute()), None
         return self

@@ -105,6 +105,8 @@ def caveats(results: Results, data: TaskDataModule) -> list[str]:
             lines[0] += " The saved model has since learnt from those images too."
         else:
             lines[0] += " To learn from those too, pass --data.test_share null."
+    if data.passed_over:
+        lines.append(f"Passed over {data.passed_over:,} images that the model had learnt already.")
     if unscored := [name for label, name in enumerate(results["classes"]) if label not in scored]:
         lines.append(f"Not scored, for want of images ({len(unscored)}): {some(unscored)}.")
     if unscored and data.known:

@@ -70,7 +70,8 @@ def fit(settings: config.Settings, name: str, flags: Sequence[str]) -> results.R
 def learn(run: Path, folder: Path, run_dir: Path | None, flags: Sequence[str]) -> Path:
     started = time.monotonic()
     source, checkpoint = read_finished(run)
-    name = f"{source.resolve().parent.name}+{folder.expanduser().resolve().name}"
+    tasks = len(checkpoint["results"]["task_sizes"]) + 1
+    name = f"{source.resolve().parent.name.partition('+task')[0]}+task{tasks}_{folder.expanduser().resolve().name}"
     path = (run_dir or Path("runs", name)).expanduser()
     if path.resolve() == source.parent.resolve():
         raise InputError(f"{run} stays as it is. Pass another --run_dir for the new model.")
@@ -78,7 +79,7 @@ def learn(run: Path, folder: Path, run_dir: Path | None, flags: Sequence[str]) -
     settings["trainer"] = {key: settings["trainer"][key] for key in LEARNING}
     settings["data"] |= dict.fromkeys((*OWN_DATA, "split_file", "class_order", "benchmark")) | {"root": str(folder)}
     experiment = Experiment("learn", settings, flags)
-    data = _knowing(experiment, checkpoint)
+    data = _knowing(experiment, checkpoint, "learnt_images")
     experiment.model.inheritance = Inheritance(checkpoint["state_dict"], checkpoint["callbacks"], file_sha256(source))
     outcome, is_shown = _train(experiment, path, started, SameWeights(run, checkpoint["results"]))
     if is_shown:
@@ -86,9 +87,10 @@ def learn(run: Path, folder: Path, run_dir: Path | None, flags: Sequence[str]) -
     return path
 
 
-def _knowing(experiment: Experiment, checkpoint: dict[str, Any]) -> TaskDataModule:
+def _knowing(experiment: Experiment, checkpoint: dict[str, Any], passed_over: str) -> TaskDataModule:
+    """Tell the data of a model's classes, and under which key the checkpoint lists the images to pass over."""
     data = experiment.datamodule
-    data.known, data.learnt_before = results.scenario(checkpoint["results"]), checkpoint["learnt_images"]
+    data.known, data.learnt_before = results.scenario(checkpoint["results"]), checkpoint[passed_over]
     return data
 
 
@@ -104,17 +106,25 @@ def test(run: Path, flags: Sequence[str]) -> TaskMetrics:
     settings, reported = checkpoint["settings"], checkpoint["results"]
     settings["trainer"] = {"precision": settings["trainer"]["precision"]}  # its hardware and loggers have no say here
     experiment = Experiment("test", settings, flags)
-    if not (is_own := _has_split(_knowing(experiment, checkpoint), reported["provenance"]["split_hash"])):
+    data = _knowing(experiment, checkpoint, "learnt_before")
+    if not (is_own := _has_split(data, reported["provenance"]["split_hash"])):
         settings["data"] |= dict.fromkeys((*OWN_DATA, "selection_share"))
         experiment = Experiment("test", settings, flags)
-    metrics, data = TaskMetrics(), _knowing(experiment, checkpoint)
+        data = _knowing(experiment, checkpoint, "learnt_images")
+        # Without a record of what was learnt, the rest of an unsplit folder may be the run's training images.
+        data.scores_unsplit_whole = bool(len(data.learnt_before)) and not any("test_share" in flag for flag in flags)
+    if head := checkpoint.get("head"):
+        cast(ClipModule, experiment.model).outputs = list(head["outputs"])
+    metrics = TaskMetrics()
     callbacks = [metrics, SameWeights(run, reported)]
     trainer = experiment.make_trainer(callbacks, plugins=_plugins(experiment), logger=False, enable_progress_bar=False)
     trainer.test(experiment.model, datamodule=data, ckpt_path=path, verbose=False)
     if trainer.is_global_zero:
         print(results.comparison(metrics, reported, data.describe()["scored_on"], is_own))
-        if learnt := int(data.were_learnt(data.scored).sum()):
-            print(f"The model has learnt from {learnt:,} of these images, which flatters it.")
+        if data.passed_over:
+            print(f"Passed over {data.passed_over:,} images that the model has learnt.")
+        if is_own and reported["provenance"].get("learnt_scored_images"):
+            print("The model has learnt from these images since, which flatters it. Pass others as --data.root.")
     return metrics
 
 
@@ -134,11 +144,12 @@ def encode(settings: config.Settings, out: Path, flags: Sequence[str]) -> None:
         out.mkdir(parents=True, exist_ok=True)
     device = experiment.make_trainer([], logger=False).strategy.root_device
     heads = [each for each in experiment.mechanisms() if isinstance(each, DeepHead)]
-    outputs = heads[0].outputs_of(module.encoder.tower(device).depth) if heads else [FEATURES]
+    depth = module.encoder.tower(device).depth if heads and heads[0].tokens else 0
+    outputs = heads[0].outputs_of(depth) if depth else [FEATURES]
     both, count = source.train + source.test, len(source.train)
     found = module.encoder.encode_images(cast(Any, both.items), device, outputs)
     widths = {name: values.shape[1] for name, values in found.items()}
-    origin = replace(module.encoder.origin(module.prompts(source.classes)), widths=widths)
+    origin = replace(module.encoder.origin(module.prompts(source.classes)), widths=widths, depth=depth)
     both = replace(both, items=torch.cat(list(found.values()), dim=1))
     splits = [both[:count], both[count:]]
     with blame(f"cannot write to {out}", OSError):

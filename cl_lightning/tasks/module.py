@@ -29,6 +29,7 @@ class TaskData(Protocol):
     origin: FeatureOrigin | None
     batch_size: int
     selection_share: float | None
+    learnt_before: Tensor
 
     def describe(self) -> dict[str, Any]: ...
     def load(self, prepare: Callable[[Samples], Inputs], stage: str) -> None: ...

@@ -1,5 +1,6 @@
 """What a data source hands to a backbone."""
 
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +14,7 @@ from tqdm.contrib.concurrent import thread_map
 
 from cl_lightning.errors import InputError
 
-DECODING_FAULTS = (OSError, ValueError, SyntaxError, EOFError, DecompressionBombError)
+DECODING_FAULTS = (OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error, DecompressionBombError)
 CHECKED_AT_ONCE = 32
 CHECK_BAR: dict[str, Any] = {"unit": " images", "unit_scale": CHECKED_AT_ONCE, "delay": 2, "leave": False}
 
@@ -76,6 +77,7 @@ class FeatureOrigin:
     texts: dict[str, Tensor]
     folder: Path | None = None  # where they were read from
     widths: dict[str, int] = field(default_factory=dict)  # of the encoder's outputs that lie side by side there
+    depth: int = 0  # of the image tower, if any of those outputs are from inside it
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,7 @@ def test_without_shrinkage_the_discriminants_are_scikit_learns():
 
 def test_simulated_scores_are_those_of_fresh_images_not_of_the_learnt_ones():
     centres = 0.3 * torch.randn(5, 600)
-    (x, labels), (fresh, fresh_labels) = blobs(centres, 200), blobs(centres, 500)
+    (x, labels), (fresh, _) = blobs(centres, 200), blobs(centres, 500)
     moments = moments_of(x, labels)
     found = discriminants(moments, [600], 0.05)
     with pytest.MonkeyPatch.context() as patch:

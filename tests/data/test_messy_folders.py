@@ -83,7 +83,7 @@ def test_it_scores_on_a_share_says_so_and_then_learns_from_it(toy_clip, capsys):
     assert "Not scored, for want of images (1): 'one'" in shown
     assert torch.load(run / "last.ckpt")["callbacks"]["DeepHead"]["counts"] == [60, 1]
     main(["test", str(run)])
-    assert "has learnt from 12 of these images" in capsys.readouterr().out
+    assert "has learnt from these images since" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("flag", ["--data.root=split", "--data.validation_share=0.3"])
@@ -125,8 +125,10 @@ def test_whatever_is_left_out_is_named(caplog):
     toys.photograph(0).save("photos/train/007/raw.nef", "TIFF")
     shutil.copy("photos/train/007/0.jpg", "photos/stray.jpg")
     Path("photos/train/unplugged").symlink_to("nowhere")
+    for folder in ("photos", "photos/train/007"):
+        Path(folder, "itself").symlink_to("itself")
     assert len(read_folders(Path("photos")).train) == 3
-    for name in ("'valid'", "raw.nef", "stray.jpg", "unplugged", "0.txt", "and 15 more"):
+    for name in ("'valid'", "raw.nef", "stray.jpg", "unplugged", "007/itself", "0.txt", "and 15 more"):
         assert name in caplog.text
 
 

@@ -1,4 +1,6 @@
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -66,12 +68,46 @@ def test_more_images_update_a_known_class_and_none_counts_twice(photos, toy_clip
     torch.testing.assert_close(*(state_of(run, "DeepHead")["panels"] for run in ("more", "whole")))
 
 
+@pytest.mark.parametrize("name", range(6))
+def test_one_more_image_in_the_old_folder_is_learnt_whatever_its_name(toy_clip, name):
+    toys.fit_folder(toys.write_images(Path("photos"), NAMES[:2], 4), "run", toy_clip, "--data.test_share=0.7")
+    toys.photograph(99).save(f"photos/bee/new{name}.jpg")
+    learn("run", "photos", "more")
+    assert state_of("more", "DeepHead")["counts"] == [4, 5]
+
+
+def test_test_repeats_a_learnt_runs_score_and_takes_other_folders_whole(photos, toy_clip, run, capsys):
+    toys.fit("first", run, f"--model.encoder.model={toy_clip}", "--data.test_share=null")
+    results = learn(run, photos, "more", "--data.test_share=0.3")
+    assert verbs.test(Path("more"), []).matrix[-1] == results["accuracy_matrix"][-1]
+    assert "the run's own;" in capsys.readouterr().out.replace("not the run's", "")
+    toys.write_images(Path("first/ant"), ["fresh"], 7, seed=1)
+    assert verbs.test(run, ["--data.root=first"]).counts == [7, 0, 0]
+    assert "Passed over 30 images" in capsys.readouterr().out
+
+
+def test_other_images_under_the_same_names_are_noticed(photos, toy_clip):
+    toys.fit_folder("first", "half", toy_clip)
+    learn("half", "second", "both")
+    with pytest.raises(SystemExit, match="images have changed"):
+        learn("half", toys.write_images(Path("second"), NAMES[5:], 6, seed=1), "both")
+
+
+def test_two_ranks_learn_the_head_that_one_does(photos, toy_clip):
+    toys.fit_folder("first", "half", toy_clip)
+    command = [sys.executable, "-m", "cl_lightning", "learn", "half", "second", "--trainer.accelerator=cpu"]
+    subprocess.run([*command, "--run_dir=two", "--trainer.devices=2"], check=True, timeout=300)
+    assert learn("half", "second", "one")["accuracy_matrix"] == toys.results_of(Path("two"))["accuracy_matrix"]
+    found = [cl_lightning.load(run).probabilities(photos) for run in ("one", "two")]
+    torch.testing.assert_close(*found, atol=5e-3, rtol=0)
+
+
 def test_three_lines_of_python_and_one_image(photos, toy_clip):
     toys.fit_folder("first", "half", toy_clip)
     toys.write_images(Path("one"), ["yak"], 1, seed=3)
     model = cl_lightning.load("half").learn("one").learn("second")
     assert model.classes == [*NAMES[:5], "yak", *NAMES[5:]]
-    assert model.path == Path("runs/half+one+second").absolute()
+    assert model.path == Path("runs/half+task3_second").absolute()
     assert len(model.predict("one", top_k=99)) == 11
 
 
@@ -171,6 +207,7 @@ def test_what_cannot_be_learnt_is_refused_and_leaves_nothing(photos, toy_clip, f
         (("half", "second", "half"), "stays as it is"),
         (("other", "second", "both"), "began from another model"),
         (("export", "second", "new"), "is an export"),
+        (("half", "second", "export"), "holds an exported model"),
         (("half", "nowhere", "new"), "nowhere is not a folder"),
         (("half", "upper", "new"), "'cat' and 'CAT' as the same text"),
         (("half", "second", "new", f"--model.encoder.model={elsewhere}"), "weights with another 'sha256'"),

@@ -17,7 +17,9 @@ from PIL import Image
 import cl_lightning
 from cl_lightning.cli import main
 from cl_lightning.errors import InputError
+from cl_lightning.runs import verbs
 from cl_lightning.runs.stored import StoredModel
+from cl_lightning.tasks import TaskModule
 
 NAMES = ["=cat", "crème, brûlée", "007", "犬"]
 METHODS = ["deep head", "hdsd", "vim", "lucir"]
@@ -50,13 +52,17 @@ def predict(capsys, *arguments):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_a_loaded_model_and_its_export_predict_what_the_run_scored(runs, method):
-    model = cl_lightning.load(runs / method)
+def test_a_loaded_model_and_its_export_predict_what_the_run_scored(runs, method, monkeypatch):
+    logits, step = [], TaskModule.test_step
+    monkeypatch.setattr(TaskModule, "test_step", lambda self, batch: logits.append(step(self, batch)) or logits[-1])
+    main(["test", str(runs / method), "--trainer.accelerator=cpu"])
+    model = cl_lightning.load(runs / method, "cpu")
+    torch.testing.assert_close(model.probabilities(runs / "test"), torch.cat(logits).softmax(1), atol=2e-3, rtol=0)
     found = model.predict(runs / "test")
     right = [Path(path).parent.name == label for path, label, _ in found]
     assert (len(right), 100 * np.mean(right)) == (36, pytest.approx(toys.results_of(runs / method)["last"]))
     model.export("out")
-    assert cl_lightning.load("out").predict(runs / "test") == found
+    assert cl_lightning.load("out", "cpu").predict(runs / "test") == found
     assert sorted(path.name for path in Path("out").iterdir()) == ["model.json", "model.safetensors"]
 
 
@@ -83,7 +89,10 @@ def test_a_new_process_prints_csv_alone_and_loads_neither_lightning_nor_a_text_t
     script = """if True:
         import sys, torch, cl_lightning.cli
         build = torch.nn.Embedding.__init__
-        torch.nn.Embedding.__init__ = lambda self, words, *rest, **more: build(self, words, *rest, **more) if words < 9 else 1 / 0
+        def without_a_vocabulary(self, words, *rest, **more):
+            assert words < 9
+            build(self, words, *rest, **more)
+        torch.nn.Embedding.__init__ = without_a_vocabulary
         cl_lightning.cli.main(sys.argv[1:])
         assert "lightning" not in sys.modules
     """
@@ -116,7 +125,7 @@ def test_predictions_come_before_the_later_images_are_read(runs):
     stream = cl_lightning.load(runs / "hdsd", "cpu").stream([paths[0]] * 100 * torch.get_num_threads() + [paths[1]])
     next(stream)
     Path("last.jpg").unlink()
-    with pytest.raises(InputError, match="last.jpg"):
+    with pytest.raises(InputError, match=r"last\.jpg"):
         list(stream)
 
 
@@ -140,6 +149,8 @@ def test_weights_may_move_but_not_change(tmp_path, runs, monkeypatch):
     expected = cl_lightning.load(tmp_path / "run").predict("test")
     moved = (tmp_path / "clip").rename(tmp_path / "moved")
     assert cl_lightning.load(tmp_path / "run", weights=moved).predict("test") == expected
+    more = toys.write_images(tmp_path / "more", ["yak"], 2)
+    assert cl_lightning.load(tmp_path / "run", weights=moved).learn(more, tmp_path / "next").classes[-1] == "yak"
     toys.write_clip(tmp_path / "clip", seed=1)
     with pytest.raises(InputError, match="learnt on other weights"):
         cl_lightning.load(tmp_path / "run").predict("test")
@@ -177,3 +188,31 @@ def test_bad_input_is_refused_with_nothing_on_standard_output(runs, capsys):
 def test_a_stored_run_of_each_format_exports(run):
     cl_lightning.load(run).export("out")
     assert StoredModel.read(Path("out")).description["classes"] == toys.results_of(run)["classes"]
+
+
+def test_a_stored_export_of_each_format_predicts_as_it_did():
+    for folder in STORED.glob("*/export"):
+        expected = json.loads((folder.parent / "probabilities.json").read_text())
+        found = cl_lightning.load(folder, "cpu").probabilities(Image.linear_gradient("L"))
+        assert found[0].tolist() == pytest.approx(expected, abs=1e-4)
+    assert expected
+
+
+def test_a_stored_deep_head_exports_and_learns_on(tmp_path):
+    toys.write_features(tmp_path / "new", ["class 0", "ant"], train=7, seed=1)
+    assert cl_lightning.load(STORED / "v2/run", "cpu").learn("new").classes[-1] == "ant"
+
+
+def test_features_with_inner_tokens_give_the_images_head(runs, toy_clip):
+    flags = [f"--data.root={runs / 'train'}", f"--model.encoder.model={toy_clip}", "--trainer.accelerator=cpu"]
+    main(["encode", "--config", "folder.yaml", "--out=features", *flags])
+    main(["encode", "--config", "base/hdsd.yaml", "--out=final", *flags])
+    chosen = ("--mechanisms.deep_head.tokens=[mean_8]", "--mechanisms.deep_head.learn_held_out=false")
+    reported = toys.fit_folder(runs / "train", "a", toy_clip, *chosen)
+    toys.fit_folder("features", "b", toy_clip, *chosen)
+    torch.testing.assert_close(*(StoredModel.read(Path(run)).tensors for run in "ab"))
+    assert verbs.test(Path("a"), ["--data.root=features"]).matrix == reported["accuracy_matrix"]
+    with pytest.raises(SystemExit, match=r"reads CLIP's 'mean_2', which .*final lacks"):
+        main(["test", "a", "--data.root=final"])
+    toys.fit_folder("final", "c", toy_clip)
+    assert StoredModel.read(Path("c")).description["outputs"] == {"features": toys.WIDTH}
