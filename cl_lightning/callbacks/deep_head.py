@@ -33,7 +33,7 @@ class DeepHead(Mechanism[ClipModule]):
         tokens: What it reads beside the final features: the class token, or the mean of all patch tokens or of the
             central ones, after a block. The numbers are for twelve blocks, and are stretched to a tower's depth.
         rank: Directions kept of each class's own covariance.
-        shrinkage: The common covariance gets this × √(width / images) of its diagonal added.
+        shrinkage: The common covariance gets this × width / images of its diagonal added.
         learn_held_out: Where images were held out for want of a test split, learn from them once they are scored.
     """
 
@@ -43,7 +43,7 @@ class DeepHead(Mechanism[ClipModule]):
         self,
         tokens: Sequence[str] = TOKENS,
         rank: PositiveInt = 64,
-        shrinkage: PositiveFloat = 0.7,
+        shrinkage: PositiveFloat = 0.3,
         learn_held_out: bool = False,
     ) -> None:
         if odd := [name for name in tokens if not re.fullmatch(r"(class|mean|centre)_([1-9]|1[0-2])", name)]:

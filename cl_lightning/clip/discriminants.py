@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cl_lightning.clip.moments import Moments
 
-PROBES = 32
+EXACT_ROWS, PROBES = 512, 128
 # What CLIP's outputs are like, for as long as no class has a second image to tell (docs/deep-head.md).
 PRIOR_NOISE_RATIO = 2.4  # of an image's squared distance from its class's mean, to that mean's from the centre
 PRIOR_DIMENSIONS = 140  # over which that distance is spread
@@ -25,7 +25,7 @@ class Discriminants(NamedTuple):
 
 
 def discriminants(moments: Moments, widths: Sequence[int], shrinkage: float) -> Discriminants:
-    """Solve (Σ + λ diag v) w = mean − centre, with λ = `shrinkage` × √(width / images).
+    """Solve (Σ + λ diag v) w = mean − centre, with λ = `shrinkage` × width / images.
 
     Σ is the scatter over the number of images. v is each column's variance, levelled within its output.
     """
@@ -33,17 +33,19 @@ def discriminants(moments: Moments, widths: Sequence[int], shrinkage: float) -> 
     offsets, matrix = means - means.mean(0), moments.scatter()
     variance = (matrix.diagonal() + offsets.square().sum(0)) / (images - 1)
     level = torch.cat([part.mean().expand(len(part)) for part in variance.split(list(widths))])
-    ridge = shrinkage * (len(matrix) / images) ** 0.5 * (variance + (0.1 + 10 / (images - 1)) * level + 1e-12)
+    ridge = shrinkage * len(matrix) / images * (variance + (0.1 + 10 / (images - 1)) * level + 1e-12)
     matrix.div_(images).diagonal().add_(ridge)
     root = torch.linalg.cholesky(matrix)
-    # The trace of (Σ + ridge)⁻¹ Σ, by Hutchinson's estimate.
+    # The trace of (Σ + ridge)⁻¹ Σ. With few images the leverage is near 1, and an estimate of all of it too rough.
+    exact = torch.cat(moments.factors)[:EXACT_ROWS].float()
     signs = torch.randint(2, (len(root), PROBES), generator=torch.Generator().manual_seed(0)) * 2.0 - 1
-    weight, solved = torch.cholesky_solve(torch.cat([offsets.T, ridge.sqrt()[:, None] * signs], 1), root).split(
-        [len(means), PROBES], dim=1
-    )
-    trace = max(0.0, (solved * moments.times(signs / ridge.sqrt()[:, None])).sum().item() / PROBES / images)
+    probes, solved = signs / ridge.sqrt()[:, None], torch.cholesky_solve(signs * ridge.sqrt()[:, None], root)
+    rest = (solved * (moments.times(probes) - exact.T @ (exact @ probes))).sum() / PROBES  # Hutchinson's estimate
+    trace = max(0.0, (torch.linalg.solve_triangular(root, exact.T, upper=False).square().sum() + rest).item() / images)
     leverage = min(trace / max(images - len(means), 1), 0.99)
-    return Discriminants(means.mean(0), weight, leverage, images * leverage / (1 - leverage))
+    return Discriminants(
+        means.mean(0), torch.cholesky_solve(offsets.T, root), leverage, images * leverage / (1 - leverage)
+    )
 
 
 def reliability(scores: Tensor, counts: Tensor, noise: float) -> Tensor:

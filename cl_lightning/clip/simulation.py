@@ -9,7 +9,7 @@ from cl_lightning.clip.discriminants import PRIOR_DIMENSIONS, PRIOR_IMAGES, Disc
 from cl_lightning.clip.moments import Moments
 
 POOLED_IMAGES = 40  # that the classes' common covariance counts as, in each class's own
-DRIFT = 0.32  # an image's spread along the way to a similar class, as a share of that way, until its class can tell
+DRIFT = 0.28  # an image's spread along the way to a similar class, as a share of that way, until its class can tell
 SIMILAR_CLASSES = 2
 
 
@@ -56,11 +56,12 @@ def simulate(moments: Moments, found: Discriminants, text: Tensor, draws: int, g
     prior = scores * ((1 - reliable) * scores.diagonal() * counts).sum() / (classes - 1) / PRIOR_DIMENSIONS
     visual += normal(classes) @ _root(prior * PRIOR_IMAGES / (spare + PRIOR_IMAGES))
     visual *= (1 + 1 / counts).sqrt()[:, None, None]  # the mean is uncertain too
-    textual *= (1 - 1 / counts).sqrt()[:, None, None]  # nothing was fitted, and the mean holds the rest of the noise
 
     lengths = scores.diagonal().clamp(min=1e-12).sqrt()
     similar = (scores / lengths).fill_diagonal_(-torch.inf).topk(min(SIMILAR_CLASSES, classes - 1)).indices
     ways = centres[:, None] - centres[similar[:, torch.arange(draws) % similar.shape[1]]]
-    noise += centres[:, None] + DRIFT * pooled.sqrt() * normal(1) * ways
+    noise += DRIFT * pooled.sqrt() * normal(1) * ways
+    textual *= (1 - 1 / counts).sqrt()[:, None, None]  # nothing was fitted, and the mean holds the rest of the noise
+    noise += centres[:, None]
     covariance = (common[:classes, :classes] + classes * prior) / (spare + classes)
     return Draws(visual, textual + found.centre @ text, centres[:, :classes], covariance, reliable)

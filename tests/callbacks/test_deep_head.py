@@ -27,7 +27,7 @@ def moments_of(x, labels, rank=64):
 
 def fitted(x, labels, text):
     moments = moments_of(x, labels)
-    return fit_layer(moments, discriminants(moments, [x.shape[1]], 0.7), text, seed=0)
+    return fit_layer(moments, discriminants(moments, [x.shape[1]], 0.3), text, seed=0)
 
 
 def blobs(centres, count, spread=None):
@@ -67,6 +67,20 @@ def test_without_shrinkage_the_discriminants_are_scikit_learns():
     expected = torch.tensor(LinearDiscriminantAnalysis(solver="lsqr").fit(x, labels).coef_).float()
     torch.testing.assert_close(found.weight.T, expected - expected.mean(0), atol=1e-3, rtol=1e-3)
     assert found.leverage == pytest.approx(9 / (400 - 4), rel=1e-2)
+
+
+@pytest.mark.parametrize("count", [2, 30, 200])
+def test_the_leverage_is_the_share_of_a_residual_that_is_fitted_away(count):
+    x, labels = blobs(torch.randn(3, 400), count)
+    moments = moments_of(x, labels)
+    means, images = torch.stack(moments.means).double(), len(x)
+    residuals = x - means[labels]
+    variance = (residuals.square().sum(0) + (means - means.mean(0)).square().sum(0)) / (images - 1)
+    ridge = 0.3 * 400 * (variance + (0.1 + 10 / (images - 1)) * variance.mean())
+    hat = residuals @ torch.linalg.solve(residuals.T @ residuals + ridge.diag(), residuals.T)
+    assert 1 - discriminants(moments, [400], 0.3).leverage == pytest.approx(
+        1 - hat.trace().item() / (images - 3), rel=0.02
+    )
 
 
 def test_simulated_scores_are_those_of_fresh_images_not_of_the_learnt_ones():
