@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from cl_lightning.callbacks.task_metrics import TaskMetrics
 from cl_lightning.errors import some
-from cl_lightning.runs.results import percent
+from cl_lightning.runs.summaries import percent
 from cl_lightning.tasks import TaskModule
 from cl_lightning.tasks.loop import LeanCallback, epoch_index
 

@@ -17,7 +17,7 @@ from cl_lightning.data import TaskDataModule
 from cl_lightning.data.features import feature_files, write_features
 from cl_lightning.errors import InputError, blame
 from cl_lightning.files import file_sha256
-from cl_lightning.runs import config, results
+from cl_lightning.runs import config, results, summaries
 from cl_lightning.runs.checkpoint import read_finished
 from cl_lightning.runs.experiment import Experiment
 from cl_lightning.runs.folder import LEARNING, CheckpointIO, RunFolder, SameWeights
@@ -63,7 +63,7 @@ def fit(settings: config.Settings, name: str, flags: Sequence[str]) -> results.R
     path = Path(experiment.config.run_dir or f"runs/{name}_seed{experiment.config.seed_everything}").expanduser()
     outcome, is_shown = _train(experiment, path, started)
     if is_shown:
-        print("", results.table(outcome), *results.caveats(outcome, data), f"Saved in {path}", sep="\n")
+        print("", summaries.table(outcome), *summaries.caveats(outcome, data), f"Saved in {path}", sep="\n")
     return outcome
 
 
@@ -83,7 +83,7 @@ def learn(run: Path, folder: Path, run_dir: Path | None, flags: Sequence[str]) -
     experiment.model.inheritance = Inheritance(checkpoint["state_dict"], checkpoint["callbacks"], file_sha256(source))
     outcome, is_shown = _train(experiment, path, started, SameWeights(run, checkpoint["results"]))
     if is_shown:
-        print("", results.additions(outcome, data), *results.caveats(outcome, data), f"Saved in {path}", sep="\n")
+        print("", summaries.additions(outcome, data), *summaries.caveats(outcome, data), f"Saved in {path}", sep="\n")
     return path
 
 
@@ -120,7 +120,7 @@ def test(run: Path, flags: Sequence[str]) -> TaskMetrics:
     trainer = experiment.make_trainer(callbacks, plugins=_plugins(experiment), logger=False, enable_progress_bar=False)
     trainer.test(experiment.model, datamodule=data, ckpt_path=path, verbose=False)
     if trainer.is_global_zero:
-        print(results.comparison(metrics, reported, data.describe()["scored_on"], is_own))
+        print(summaries.comparison(metrics, reported, data.describe()["scored_on"], is_own))
         if data.passed_over:
             print(f"Passed over {data.passed_over:,} images that the model has learnt.")
         if is_own and reported["provenance"].get("learnt_scored_images"):
