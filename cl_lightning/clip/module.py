@@ -78,8 +78,12 @@ class ClipModule(TaskModule):
         self.widths = {name: found[name].shape[1] for name in self.outputs}
         if (width := self.widths[FEATURES]) != self.fmm.width:
             raise InputError(f"The features are {width} wide, but their encoder's are {self.fmm.width} wide.")
-        parts = [found[name].float() for name in self.outputs]
-        return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
+        if len(self.outputs) == 1:
+            return found[FEATURES].float()
+        inputs = torch.empty(len(samples), sum(self.widths.values()))
+        for name, place in zip(self.outputs, inputs.split(list(self.widths.values()), dim=1), strict=True):
+            place.copy_(found.pop(name))  # each is freed as it is copied, where `cat` would hold all twice
+        return inputs
 
     def _stored(self, features: Tensor) -> dict[str, Tensor]:
         origin = cast(FeatureOrigin, self.data.origin)
