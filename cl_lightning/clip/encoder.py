@@ -19,10 +19,9 @@ from cl_lightning.clip.tower import FEATURES, Tower, build_tower, fastest_dtype
 from cl_lightning.clip.weights import ClipWeights
 from cl_lightning.errors import InputError
 from cl_lightning.files import cache_folder
-from cl_lightning.tasks.samples import FeatureOrigin, ImageRef, check_each, refuse_unreadable
+from cl_lightning.tasks.samples import UNREADABLE, FeatureOrigin, ImageRef, check_each, content_key, refuse_unreadable
 
 CPU = torch.device("cpu")
-UNREADABLE = b""  # in place of a content key
 
 
 class ClipEncoder:
@@ -96,7 +95,7 @@ class ClipEncoder:
     ) -> dict[str, Tensor]:
         """Return each of the tower's `outputs` as a float32 matrix on the CPU, one row an image."""
         caches = {name: FeatureCache(self.weights.fingerprint, self.precision, name) for name in outputs}
-        keys = [_content_key(image) for image in tqdm(images, desc="Reading", unit=" images", delay=3, mininterval=1)]
+        keys = [content_key(image) for image in tqdm(images, desc="Reading", unit=" images", delay=3, mininterval=1)]
         rows: dict[bytes, list[int]] = {}
         for row, key in enumerate(keys):
             rows.setdefault(key, []).append(row)
@@ -136,10 +135,3 @@ class ClipEncoder:
                 faults += batch.faults
                 bar.update(len(batch.rows) + len(batch.faults))
         refuse_unreadable(faults)
-
-
-def _content_key(image: ImageRef) -> bytes:
-    try:
-        return hashlib.sha256(image.content()).digest()
-    except OSError:
-        return UNREADABLE

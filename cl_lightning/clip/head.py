@@ -1,6 +1,6 @@
 """The deep head, as it predicts."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -22,10 +22,10 @@ class Head:
     bias: Tensor
 
     def tensors(self) -> dict[str, Tensor]:
-        return {field.name: getattr(self, field.name) for field in fields(self)[1:]}
+        return {"weight": self.weight, "bias": self.bias}
 
     def to(self, device: torch.device) -> "Head":
-        return Head(self.outputs, **{name: tensor.to(device) for name, tensor in self.tensors().items()})
+        return Head(self.outputs, self.weight.to(device), self.bias.to(device))
 
     def logits(self, inputs: Tensor) -> Tensor:
         return F.linear(unit_parts(inputs, self.outputs), self.weight, self.bias)

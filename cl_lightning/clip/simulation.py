@@ -46,7 +46,8 @@ def simulate(moments: Moments, found: Discriminants, text: Tensor, draws: int, g
     # A class's covariance is its own leading part, what those parts leave of the common one, and some of all of that.
     both = torch.cat([found.weight / (1 - found.leverage), text], dim=1)
     common, leading = both.T @ moments.times(both), [factor.float() @ both for factor in moments.factors]
-    left = common - torch.cat(leading).T @ torch.cat(leading)
+    all_leading = torch.cat(leading)
+    left = common - all_leading.T @ all_leading
     pooled = (POOLED_IMAGES / (counts - 1 + POOLED_IMAGES))[:, None, None]
     noise = torch.stack([torch.randn(draws, len(part), generator=generator) @ part for part in leading])
     noise *= (pooled / POOLED_IMAGES).sqrt()

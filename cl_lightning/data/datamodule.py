@@ -98,9 +98,9 @@ class TaskDataModule(LightningDataModule):
 
     def _plan(self, classes: list[str], stage: str) -> tuple[list[int | None], Scenario]:
         """Return the data's label of each class in learning order, and the tasks."""
-        benchmark = Benchmark.load(self.benchmark)
-        usual_order = benchmark.order if benchmark else "natural"
         if self.known is None:
+            benchmark = Benchmark.load(self.benchmark)
+            usual_order = benchmark.order if benchmark else "natural"
             order = learning_order(classes, usual_order if self.class_order is None else self.class_order)
             sizes = task_sizes(len(order), self.base_classes, self.increment or len(order))
             return [*order], Scenario(tuple(classes[label] for label in order), sizes)
@@ -164,11 +164,15 @@ class TaskDataModule(LightningDataModule):
             self._samples, self._parts = self.scored, {"scored": slice(None)}
         self._inputs = prepare(self._samples)
 
+    @property
+    def scored_on(self) -> str:
+        return "validation" if self.validation_share else "held-out" if self._is_unsplit else "test"
+
     def describe(self) -> dict[str, Any]:
         """Say what is learnt from and scored on, for a run's provenance."""
         return {
             "benchmark": self.benchmark,
-            "scored_on": "validation" if self.validation_share else "held-out" if self._is_unsplit else "test",
+            "scored_on": self.scored_on,
             "split_hash": split_hash(list(self.scenario.classes), self.train, self.scored),
         }
 
@@ -204,7 +208,7 @@ class TaskDataModule(LightningDataModule):
 
     def spare_images(self) -> Subset:
         """Return the images that were held out for want of a test split, for use once the last task is scored."""
-        is_spare = self.describe()["scored_on"] == "held-out"
+        is_spare = self.scored_on == "held-out"
         return self._subset("scored", range(len(self.scenario.classes) * is_spare))
 
     def train_dataloader(self) -> Iterable[Batch]:

@@ -101,7 +101,8 @@ class PillowImage:
         return str(getattr(self.image, "filename", ""))
 
     def content(self) -> bytes:
-        return repr(self.open().size).encode() + self.open().tobytes()
+        picture = self.open()
+        return repr(picture.size).encode() + picture.tobytes()
 
     def open(self, draft: bool = False) -> Image.Image:
         with _loading:

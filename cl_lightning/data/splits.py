@@ -3,7 +3,6 @@
 import hashlib
 import logging
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 
 import numpy as np
@@ -14,7 +13,7 @@ from tqdm import tqdm
 from cl_lightning.data.source import ids_of
 from cl_lightning.errors import InputError, some
 from cl_lightning.files import read_text
-from cl_lightning.tasks.samples import ImageRef, Samples, places_in_class
+from cl_lightning.tasks.samples import ImageRef, Samples, content_key, places_in_class
 
 log = logging.getLogger(__name__)
 
@@ -67,10 +66,8 @@ def fingerprints(samples: Samples, classes: Sequence[str]) -> Tensor:
     """Hash each image's bytes, or its features', with its class. One that cannot be read is refused elsewhere."""
 
     def hashed(item: ImageRef | np.ndarray) -> int:
-        with suppress(OSError):
-            content = item.tobytes() if isinstance(item, np.ndarray) else item.content()
-            return int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
-        return 0
+        key = hashlib.sha256(item.tobytes()).digest() if isinstance(item, np.ndarray) else content_key(item)
+        return int.from_bytes(key[:8], signed=True)
 
     items = samples.items.float().numpy() if isinstance(samples.items, Tensor) else samples.items
     bar = tqdm(items, desc="Reading", unit=" images", delay=3, leave=False)

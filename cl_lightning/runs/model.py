@@ -14,6 +14,7 @@ from torch import Tensor
 from cl_lightning.data.folders import images_below, warn_of
 from cl_lightning.data.images import FileImage, PillowImage
 from cl_lightning.errors import InputError, blame
+from cl_lightning.runs.checkpoint import CHECKPOINT
 from cl_lightning.runs.stored import DESCRIPTION, StoredModel
 from cl_lightning.tasks.pipeline import PROBABILITIES, Encoded
 from cl_lightning.tasks.samples import ImageRef, refuse_unreadable
@@ -118,7 +119,7 @@ class Model:
         out = Path(out).expanduser()
         if format not in ("safetensors", "onnx"):
             raise InputError(f"The format must be safetensors or onnx, not {format!r}.")
-        if taken := next((path for path in out.glob("*") if path.name.startswith(("model.", "last.ckpt"))), None):
+        if taken := next((path for path in out.glob("*") if path.name.startswith(("model.", CHECKPOINT))), None):
             raise InputError(f"{taken} is there already. Export to another folder.")
         with blame(f"cannot write to {out}", OSError):
             out.mkdir(parents=True, exist_ok=True)

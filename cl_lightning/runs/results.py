@@ -20,7 +20,7 @@ def scenario(results: Results) -> Scenario:
 
 def learns_scored(module: TaskModule) -> bool:
     """Whether the saved model has also learnt from the images that it was scored on, after that."""
-    is_held_out = module.data.describe()["scored_on"] == "held-out"
+    is_held_out = module.data.scored_on == "held-out"
     return is_held_out and any(mechanism.learns_spare_images for mechanism in module.mechanisms)
 
 

@@ -120,7 +120,7 @@ def test(run: Path, flags: Sequence[str]) -> TaskMetrics:
     trainer = experiment.make_trainer(callbacks, plugins=_plugins(experiment), logger=False, enable_progress_bar=False)
     trainer.test(experiment.model, datamodule=data, ckpt_path=path, verbose=False)
     if trainer.is_global_zero:
-        print(summaries.comparison(metrics, reported, data.describe()["scored_on"], is_own))
+        print(summaries.comparison(metrics, reported, data.scored_on, is_own))
         if data.passed_over:
             print(f"Passed over {data.passed_over:,} images that the model has learnt.")
         if is_own and reported["provenance"].get("learnt_scored_images"):

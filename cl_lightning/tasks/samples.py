@@ -1,5 +1,6 @@
 """What a data source hands to a backbone."""
 
+import hashlib
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from tqdm.contrib.concurrent import thread_map
 from cl_lightning.errors import InputError
 
 DECODING_FAULTS = (OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error, DecompressionBombError)
+UNREADABLE = b""  # in place of a content key
 CHECKED_AT_ONCE = 32
 CHECK_BAR: dict[str, Any] = {"unit": " images", "unit_scale": CHECKED_AT_ONCE, "delay": 2, "leave": False}
 
@@ -27,6 +29,13 @@ class ImageRef(Protocol):
 
     def open(self, draft: bool = False) -> Image:
         """Decode it, to upright RGB. A `draft` may be smaller, where that is quicker."""
+
+
+def content_key(image: ImageRef) -> bytes:
+    try:
+        return hashlib.sha256(image.content()).digest()
+    except OSError:
+        return UNREADABLE
 
 
 def describe_fault(image: ImageRef, error: BaseException) -> str:
