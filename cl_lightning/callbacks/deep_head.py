@@ -12,7 +12,7 @@ from lightning import LightningModule, Trainer
 from cl_lightning.clip import ClipModule
 from cl_lightning.clip.discriminants import discriminants
 from cl_lightning.clip.head import Head, unit_parts
-from cl_lightning.clip.head_fit import fit_layer
+from cl_lightning.clip.head_fit import MOST_CLASSES, fit_layer
 from cl_lightning.clip.moments import Moments
 from cl_lightning.clip.tower import FEATURES
 from cl_lightning.errors import InputError, some
@@ -60,6 +60,8 @@ class DeepHead(Mechanism[ClipModule]):
 
     def on_build(self, module: ClipModule) -> None:
         self._module = module
+        if module.trainer.state.fn == "fit" and (count := len(module.scenario.classes)) > MOST_CLASSES:
+            raise InputError(f"There are {count:,} classes, and the deep head takes {MOST_CLASSES:,}. HDSD takes more.")
         if module.inheritance or module.trainer.state.fn != "fit":  # the checkpoint names them
             return
         tower = module.data.origin or module.encoder.tower(module.trainer.strategy.root_device)

@@ -1,6 +1,7 @@
 """Linear discriminants from moments, and how images that are not among those moments would score on them."""
 
 from collections.abc import Sequence
+from itertools import chain, islice
 from typing import NamedTuple
 
 import torch
@@ -37,7 +38,7 @@ def discriminants(moments: Moments, widths: Sequence[int], shrinkage: float) -> 
     matrix.div_(images).diagonal().add_(ridge)
     root = torch.linalg.cholesky(matrix)
     # The trace of (Σ + ridge)⁻¹ Σ. With few images the leverage is near 1, and an estimate of all of it too rough.
-    exact = torch.cat(moments.factors)[:EXACT_ROWS].float()
+    exact = torch.stack([*islice(chain.from_iterable(moments.factors), EXACT_ROWS)]).float()
     signs = torch.randint(2, (len(root), PROBES), generator=torch.Generator().manual_seed(0)) * 2.0 - 1
     probes, solved = signs / ridge.sqrt()[:, None], torch.cholesky_solve(signs * ridge.sqrt()[:, None], root)
     rest = (solved * (moments.times(probes) - exact.T @ (exact @ probes))).sum() / PROBES  # Hutchinson's estimate

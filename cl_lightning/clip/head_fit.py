@@ -8,11 +8,13 @@ from torch import Tensor
 
 from cl_lightning.clip.discriminants import PRIOR_NOISE_RATIO, Discriminants
 from cl_lightning.clip.moments import Moments
-from cl_lightning.clip.simulation import Draws, simulate
+from cl_lightning.clip.simulation import MOST_AXES, Draws, simulate
 
-DRAWS, LEAST_DRAWS = 40_000, 30  # in all, and of a class
+DRAWS = 40_000
+MOST_CLASSES = 2_000  # which leaves each class 20 draws
 STEPS, GAIN_STEPS = 30, 10
 RIGID_IMAGES = 30  # a class, at which the rigid classifier counts half
+FREE_CLASSES = 100  # beyond which the free one has too few draws for its weights, and the rigid one counts for more
 DECAY, FEW_DECAY = 3e-3, 0.6  # of the free weights: always, and over the images a class
 SHARPENING = 1.15  # the decay that is best for accuracy leaves those weights too modest by this much
 MARGIN = 20  # the logit of a class's mean by the plain discriminant, before its gain
@@ -65,6 +67,7 @@ def _free(draws: Draws, labels: Tensor, offsets: Tensor, decay: Tensor) -> tuple
     """Return the weight and bias of a logistic regression on the whitened discriminants, on top of `offsets`."""
     values, vectors = torch.linalg.eigh(draws.covariance.double())
     spanned = values > 1e-6 * values[-1].clamp(min=1e-12)
+    spanned[:-MOST_AXES] = False  # which rounding alone spans
     whitening = (vectors[:, spanned] / values[spanned].sqrt()).float()
     white = draws.visual.flatten(0, 1) @ whitening
     weight, bias = torch.zeros(len(values), white.shape[1]), torch.zeros(len(values))
@@ -86,12 +89,13 @@ def fit_layer(moments: Moments, found: Discriminants, text: Tensor, seed: int) -
     counts, means = torch.tensor(moments.counts).float(), torch.stack(moments.means)
     classes = len(counts)
     prompts = F.pad(text - text.mean(0), (0, means.shape[1] - text.shape[1])).T
-    each = max(LEAST_DRAWS, min(DRAWS // classes, 1000))
+    each = min(DRAWS // classes, 1000)
     draws = simulate(moments, found, prompts, each, torch.Generator().manual_seed(seed))
     labels, own = torch.arange(classes).repeat_interleave(each), draws.means.diagonal()
     leads = ((means - found.centre) * prompts.T).sum(1) * classes / (classes - 1)
     plain, named = _rigid(draws, labels, leads, counts.sum())
-    shares = RIGID_IMAGES / (RIGID_IMAGES + counts - 1)
+    rigid_images = RIGID_IMAGES * max(1, classes / FREE_CLASSES) ** 2
+    shares = rigid_images / (rigid_images + counts - 1)
     plain, named = shares * plain, shares * named
     offsets = (plain * (draws.visual - own / 2) + named * draws.text).flatten(0, 1)
     free, bias = _free(draws, labels, offsets, DECAY + FEW_DECAY * shares / (counts - 0.99))
