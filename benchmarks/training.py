@@ -37,7 +37,7 @@ def main(features: Path, name: str = "cifar100_b0inc10.yaml", rounds: int = 3):
     prompts = experiment.model.prompts(data.scenario.classes)
     texts = experiment.model.encoder.origin(prompts, data.origin).texts
     text = F.normalize(torch.stack([texts[prompt] for prompt in prompts]))
-    tensors = data.train.items.float(), data.train.labels, data.scored.items.float(), data.scored.labels, text
+    tensors = data.train.features(), data.train.labels, data.scored.features(), data.scored.labels, text
     scores = {}
 
     def bare():

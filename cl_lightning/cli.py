@@ -7,12 +7,14 @@ import inspect
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, cast
 
-from cl_lightning.errors import InputError, printable
+from cl_lightning.errors import InputError
 from cl_lightning.runs import config
+from cl_lightning.stopping import ending_on_signals, fail, is_speaker
 
 
 def fit(configs: list[str], flags: list[str]) -> None:
@@ -116,17 +118,24 @@ def _parse(arguments: Sequence[str]) -> tuple[Callable[..., None], dict[str, Any
     return verb, vars(known)
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    verb, values = _parse(sys.argv[1:] if arguments is None else arguments)
+def _set_up_messages(is_shown: bool) -> None:
     if logging.lastResort:  # which prints to standard error, unless the caller has set logging up
         logging.lastResort.setLevel(logging.INFO)
-    logging.getLogger(__package__).setLevel(logging.INFO)
+    logging.getLogger(__package__).setLevel(logging.INFO if is_shown else logging.ERROR)
+    logging.getLogger("huggingface_hub.utils._http").setLevel(logging.ERROR)  # two lines for each retry
+    warnings.filterwarnings("ignore", ".*decompression bomb")  # data/images.py has a limit of its own
+    if not is_shown:
+        os.environ["TQDM_DISABLE"] = "1"
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    verb, values = _parse(sys.argv[1:] if arguments is None else arguments)
+    _set_up_messages(is_speaker() or "flags" not in values)
     try:
-        verb(**values)
+        with ending_on_signals("interrupted." + " The same command goes on." * (verb in (fit, learn, encode))):
+            verb(**values)
     except InputError as error:
-        sys.exit("\n".join(map(printable, f"cl-lightning: {error}".split("\n"))))
+        fail(error)
     except BrokenPipeError:  # such as `head`, which has read enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
-    except KeyboardInterrupt:
-        sys.exit("cl-lightning: interrupted." + " The same command goes on from here." * (verb in (fit, learn, encode)))

@@ -10,6 +10,10 @@ class InputError(Exception):
     """Something that the user can mend. The command line prints it without a traceback."""
 
 
+class SharedError(InputError):
+    """One that all ranks of a run raise, so that one of them is enough to print it."""
+
+
 @contextmanager
 def blame(what: object, *kinds: type[BaseException]) -> Iterator[None]:
     """Turn a library's errors of the given kinds into an `InputError` that starts with `what`."""
@@ -21,7 +25,7 @@ def blame(what: object, *kinds: type[BaseException]) -> Iterator[None]:
 
 def printable(text: str) -> str:
     """Escape control characters, so that paths and class names cannot steer a terminal."""
-    return re.sub(r"[\0-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]", lambda c: ascii(c[0])[1:-1], text)
+    return re.sub(r"[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]", lambda c: ascii(c[0])[1:-1], text)
 
 
 def some(names: Iterable[object], most: int = 5) -> str:

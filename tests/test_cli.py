@@ -13,7 +13,7 @@ from cl_lightning.cli import main
 
 
 def command(*arguments):
-    return subprocess.run([sys.executable, "-m", "cl_lightning", *map(str, arguments)], capture_output=True, text=True)
+    return toys.python("-m", "cl_lightning", *arguments)
 
 
 @pytest.fixture

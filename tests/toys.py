@@ -3,6 +3,8 @@
 import functools
 import json
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +31,11 @@ WIDTH = 16
 QUIET = TRAINER_SETTINGS | {"accelerator": "cpu", "logger": False}
 QUIET |= dict.fromkeys(("enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
 PLAIN = Augmentation(least_crop=1, flip=0, policy=None, erasing=0, mixup=0, cutmix=0, label_smoothing=0, scoring_crop=1)
+CLIP_OVERLAYS = [name for name, summary in config.bundled().items() if summary.startswith("Overlay:")]
 VIM_OVERLAYS = [name for name, summary in config.bundled().items() if summary.startswith("Overlay for Vim")]
+# Inf-SSM's authors' protocol: every augmentation, and the best epoch by held-out images.
+PROTOCOL = ["--data.selection_share=0.2", "--mechanisms.best_epoch=cl_lightning.callbacks.BestEpoch"]
+PROTOCOL += [f"--model.augmentation.{x}" for x in ("least_crop=0.5", "policy=rand-m9", "erasing=0.5", "mixup=0.8")]
 OPENAI = {"model": "ViT-B-16-quickgelu", "pretrained": "openai"}
 VISION = {"image_size": 32, "layers": 3, "width": 32, "head_width": 16, "patch_size": 8}
 
@@ -153,6 +159,11 @@ def train_vim(*callbacks, data=None, **model):
     datamodule = TaskDataModule(**{"benchmark": "digits"} | sizes | (data or {}))
     Trainer(callbacks=[*callbacks, TaskMetrics()], **QUIET).fit(module, datamodule=datamodule)
     return module
+
+
+def python(*arguments, **variables):
+    environment = os.environ | {name: str(value) for name, value in variables.items()}
+    return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, env=environment)
 
 
 def results_of(run):

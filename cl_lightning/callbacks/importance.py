@@ -25,11 +25,11 @@ def mean_over_images(module: VimModule, most: int, measure: Callable[[Tensor, fl
     rows = rows[torch.randperm(len(rows), generator=generator)[:most]]
     draws = list(zip(rows.split(1), torch.rand(len(rows), generator=generator).tolist(), strict=True))
     total = torch.zeros_like(flat(parameters))
-    for row, chance in draws[module.global_rank :: module.trainer.world_size]:
+    for row, chance in draws[module.ranks.mine]:
         with torch.enable_grad():
             value = measure(module(inputs[row].to(module.device)).logits[0], chance)
         total += flat(torch.autograd.grad(value, parameters)).abs() ** power
-    return module.summed(total) / len(rows)
+    return module.ranks.summed(total) / len(rows)
 
 
 class Springs(Mechanism[VimModule]):

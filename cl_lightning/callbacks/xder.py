@@ -1,6 +1,7 @@
 """X-DER (Boschini et al., Class-Incremental Continual Learning into the eXtended DER-verse, arXiv 2201.00766)."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from cl_lightning.callbacks.rehearsal import Rehearsal
 from cl_lightning.tasks import Step
+from cl_lightning.tasks.samples import Inputs
 from cl_lightning.vim import VimModule
 from cl_lightning.vim.augmentation import Augmentation, Transform
 
@@ -41,10 +43,18 @@ def excess(logits: Tensor, labels: Tensor, new_labels: range, margin: float) -> 
     return sum(((group.amax(1) - own + margin).relu() for group in groups if group.shape[1]), torch.zeros_like(own))
 
 
+def _logits(module: VimModule, parts: Sequence[tuple[Inputs, Tensor]]) -> Tensor:
+    """Return the logits of each part's rows of its inputs, one part after another. The ranks share the work."""
+    sizes = [len(rows) for _, rows in parts]
+    is_mine = (torch.arange(sum(sizes)) % module.ranks.count == module.ranks.rank).split(sizes)
+    images = torch.cat([inputs[rows[mine]] for (inputs, rows), mine in zip(parts, is_mine, strict=True)])
+    return module.ranks.joined(module.network(images.to(module.device)).logits.float(), sum(sizes))
+
+
 class XDer(Rehearsal):
     """Replays exemplars' logits and labels, keeps those logits up to date, and prepares the heads of later tasks.
 
-    It uses the number of later classes, and nothing else of them. Every rank runs all of its exemplars and views.
+    It uses the number of later classes, and nothing else of them.
 
     Args:
         size: Exemplars kept, with equal room for each class.
@@ -102,11 +112,11 @@ class XDer(Rehearsal):
         old = self.draw(module, self.contrasted, "contrast", self._index)
         sources = [("new", inputs, rows[new]), ("old", self.pictures(module), old)]
         views = [
-            replace(module.augmented(pictures, name, self._index, view), transform=self._strong)[places]
+            (replace(module.augmented(pictures, name, self._index, view), transform=self._strong), places)
             for view in (0, 1)
             for name, pictures, places in sources
         ]
-        logits = module.network(torch.cat(views).to(module.device)).logits.float()
+        logits = _logits(module, views)
         heads = logits.split(list(module.scenario.task_sizes), dim=1)[module.task + 1 :]
         labels = torch.cat([labels[new], self.labels[old]]).repeat(2).to(module.device)
         return torch.stack([supervised_contrast(head, labels, self.temperature) for head in heads]).mean()
@@ -118,12 +128,8 @@ class XDer(Rehearsal):
         if self.images:
             first, second = (self.draw(module, self.batch_size, use, self._index) for use in ("logits", "labels"))
             places = torch.cat([first, second])
-            inputs = module.augmented(self.pictures(module), "replay", self._index)[places]
-            logits, labels = (
-                module.network(inputs.to(module.device)).logits.float(),
-                self.labels[places].to(module.device),
-            )
-            count = len(first)
+            logits = _logits(module, [(module.augmented(self.pictures(module), "replay", self._index), places)])
+            labels, count = self.labels[places].to(module.device), len(first)
             terms["logit_replay"] = self.alpha * F.mse_loss(logits[:count], self.logits[first].to(module.device))
             terms["label_replay"] = self.beta * F.cross_entropy(logits[count:, : new.start], labels[count:])
             hinge = hinge + excess(logits, labels, new, self.margin).mean()

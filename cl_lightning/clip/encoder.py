@@ -2,24 +2,21 @@
 
 import hashlib
 import shlex
-from collections import Counter
-from collections.abc import Collection, Sequence
-from contextlib import ExitStack
+from collections.abc import Sequence
 from functools import partial
 from typing import Literal
 
-import numpy as np
 import torch
 from jsonargparse.typing import PositiveInt
 from torch import Tensor
-from tqdm import tqdm
 
 from cl_lightning.clip.cache import FeatureCache
+from cl_lightning.clip.table import columns, feature_table
 from cl_lightning.clip.tower import FEATURES, Tower, build_tower, fastest_dtype
 from cl_lightning.clip.weights import ClipWeights
 from cl_lightning.errors import InputError
-from cl_lightning.files import cache_folder
-from cl_lightning.tasks.samples import UNREADABLE, FeatureOrigin, ImageRef, check_each, content_key, refuse_unreadable
+from cl_lightning.tasks.ranks import Ranks
+from cl_lightning.tasks.samples import FeatureOrigin, ImageRef, content_keys
 
 CPU = torch.device("cpu")
 
@@ -80,58 +77,26 @@ class ClipEncoder:
         """Return the texts' features, not normalised. They are few, so they take float32 on the CPU."""
         cache = FeatureCache(self.weights.fingerprint, "text")
         keys = [hashlib.sha256(text.encode(errors="surrogatepass")).digest() for text in texts]
-        found = dict(cache.read(keys))
+        found = {key: torch.tensor(vector) for key, vector in cache.read(keys)}
         if missing := [(key, text) for key, text in zip(keys, texts, strict=True) if key not in found]:
             model, tokenize = self.weights.load(), self.weights.tokenizer()
             with cache:
                 for start in range(0, len(missing), 16):
                     some_keys, some_texts = zip(*missing[start : start + 16], strict=True)
-                    cache.put(some_keys, model.encode_text(tokenize(list(some_texts))))
-            found = dict(cache.read(keys))
-        return torch.from_numpy(np.stack([found[key] for key in keys]))
+                    cache.put(some_keys, vectors := model.encode_text(tokenize(list(some_texts))))
+                    found.update(zip(some_keys, vectors, strict=True))
+        return torch.stack([found[key] for key in keys])
 
     def encode_images(
         self, images: Sequence[ImageRef], device: torch.device = CPU, outputs: Sequence[str] = (FEATURES,)
     ) -> dict[str, Tensor]:
         """Return each of the tower's `outputs` as a float32 matrix on the CPU, one row an image."""
+        table, widths = self.table(images, content_keys(images), outputs, Ranks(device=device))
+        return {name: part.contiguous() for name, part in columns(table, widths).items()}
+
+    def table(
+        self, images: Sequence[ImageRef], keys: Sequence[bytes], outputs: Sequence[str], ranks: Ranks
+    ) -> tuple[Tensor, dict[str, int]]:
+        """Return the outputs side by side, and their widths. Each rank reads or encodes its share of the rows."""
         caches = {name: FeatureCache(self.weights.fingerprint, self.precision, name) for name in outputs}
-        keys = [content_key(image) for image in tqdm(images, desc="Reading", unit=" images", delay=3, mininterval=1)]
-        rows: dict[bytes, list[int]] = {}
-        for row, key in enumerate(keys):
-            rows.setdefault(key, []).append(row)
-        found: dict[str, np.ndarray] = {}
-
-        def gather(wanted: Collection[bytes]) -> list[bytes]:
-            """Copy from the caches, and return the keys that any of them lacks."""
-            hits = Counter[bytes]()
-            for name, cache in caches.items():
-                for key, vector in cache.read(wanted):
-                    if name not in found:
-                        found[name] = np.empty((len(keys), len(vector)), np.float32)
-                    found[name][rows[key]] = vector
-                    hits[key] += 1
-            return [key for key in wanted if hits[key] < len(caches)]
-
-        if missing := gather(rows):
-            if device.type == "cpu" or UNREADABLE in rows:  # an accelerator encodes them about as soon as this ends
-                check_each([images[row] for key in missing for row in rows[key]])
-            self._fill(caches, {key: images[rows[key][0]] for key in missing}, device)
-            if gather(missing):
-                raise InputError(f"The feature cache in {cache_folder()} was emptied meanwhile. Start again.")
-        return {name: torch.from_numpy(found[name]) for name in outputs}
-
-    def _fill(self, caches: dict[str, FeatureCache], missing: dict[bytes, ImageRef], device: torch.device) -> None:
-        keys, faults, tower = list(missing), [], self.tower(device)
-        batches = tower.run_over(list(missing.values()), partial(tower, outputs=list(caches)))
-        with tqdm(desc="Encoding", total=len(keys), unit=" images", mininterval=1) as bar, ExitStack() as stack:
-            stack.callback(batches.close)
-            for cache in caches.values():
-                stack.enter_context(cache)
-            for batch in batches:
-                for name, vectors in batch.outputs.items():
-                    if not np.isfinite(vectors.cpu().numpy()).all():  # on one thread: the decoders have the cores
-                        raise InputError("The encoder's output is not finite. Try --model.encoder.precision float32.")
-                    caches[name].put([keys[row] for row in batch.rows], vectors)
-                faults += batch.faults
-                bar.update(len(batch.rows) + len(batch.faults))
-        refuse_unreadable(faults)
+        return feature_table(images, keys, caches, partial(self.tower, ranks.device), ranks)

@@ -1,7 +1,7 @@
 """The CLIP+FMM LightningModule."""
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,10 +12,13 @@ from torch import Tensor
 from cl_lightning.clip.encoder import ClipEncoder
 from cl_lightning.clip.fmm import FeatureModulation, cosines
 from cl_lightning.clip.head import Head
+from cl_lightning.clip.table import columns
 from cl_lightning.clip.tower import FEATURES
 from cl_lightning.errors import InputError, some
 from cl_lightning.tasks import TaskModule
-from cl_lightning.tasks.samples import FeatureOrigin, ImageRef, Samples
+from cl_lightning.tasks.samples import FeatureOrigin, Samples
+
+ROWS_AT_ONCE = 1024
 
 
 class ClipModule(TaskModule):
@@ -74,30 +77,24 @@ class ClipModule(TaskModule):
 
     def prepare(self, samples: Samples) -> Tensor:
         """Return the encoder's `outputs` side by side, and note their widths."""
-        found = self._stored(samples.items) if isinstance(samples.items, Tensor) else self._encoded(samples.items)
-        self.widths = {name: found[name].shape[1] for name in self.outputs}
+        if origin := self.data.origin:
+            inputs, self.widths = self._stored(samples, origin)
+        else:
+            inputs, self.widths = self.encoder.table(samples.items, samples.keys, self.outputs, self.ranks)
         if (width := self.widths[FEATURES]) != self.fmm.width:
             raise InputError(f"The features are {width} wide, but their encoder's are {self.fmm.width} wide.")
-        if len(self.outputs) == 1:
-            return found[FEATURES].float()
-        inputs = torch.empty(len(samples), sum(self.widths.values()))
-        for name, place in zip(self.outputs, inputs.split(list(self.widths.values()), dim=1), strict=True):
-            place.copy_(found.pop(name))  # each is freed as it is copied, where `cat` would hold all twice
         return inputs
 
-    def _stored(self, features: Tensor) -> dict[str, Tensor]:
-        origin = cast(FeatureOrigin, self.data.origin)
+    def _stored(self, samples: Samples, origin: FeatureOrigin) -> tuple[Tensor, dict[str, int]]:
         if absent := [name for name in self.outputs if name not in origin.widths]:
             raise InputError(f"The model reads CLIP's {some(absent)}, which {origin.folder} lacks. Pass images.")
-        return dict(zip(origin.widths, features.split(list(origin.widths.values()), dim=1), strict=True))
-
-    def _encoded(self, images: Sequence[ImageRef]) -> dict[str, Tensor]:
-        strategy = self.trainer.strategy
-        if self.trainer.world_size > 1:  # the ranks fill the cache together, then each reads all of it
-            if mine := images[self.global_rank :: self.trainer.world_size]:
-                self.encoder.encode_images(mine, strategy.root_device, self.outputs)
-            strategy.barrier()
-        return self.encoder.encode_images(images, strategy.root_device, self.outputs)
+        widths = {name: origin.widths[name] for name in self.outputs}
+        inputs = torch.empty(len(samples), sum(widths.values()))
+        for start in range(0, len(samples), ROWS_AT_ONCE):
+            rows = slice(start, start + ROWS_AT_ONCE)
+            found = columns(samples[rows].features(), origin.widths)
+            torch.cat([found[name] for name in widths], dim=1, out=inputs[rows])
+        return inputs, widths
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -140,7 +137,7 @@ class ClipModule(TaskModule):
 
 def _check_distinct(classes: Sequence[str], text: Tensor) -> None:
     """Refuse classes whose prompts CLIP reads alike, since one of them could never be predicted."""
-    if alike := ((text @ text.T).triu(1) > 1 - 1e-6).nonzero().tolist():
+    if alike := ((text @ text.T).triu_(1) > 1 - 1e-6).nonzero().tolist():
         first, second = alike[0]
         raise InputError(
             f"CLIP reads the class names {classes[first]!r} and {classes[second]!r} as the same text. Rename one."

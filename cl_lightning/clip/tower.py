@@ -8,8 +8,10 @@ import torch
 import torch.nn.functional as F
 from open_clip.transform import PreprocessCfg, image_transform_v2
 from open_clip.transformer import QuickGELU, ResidualAttentionBlock, VisionTransformer
+from PIL import Image
 from torch import Tensor, nn
 from torchvision.transforms import Compose
+from torchvision.transforms.functional import pil_to_tensor
 
 from cl_lightning.errors import InputError
 from cl_lightning.tasks.pipeline import DecodedBatches, Encoded, Network, in_turn, on_each_core
@@ -111,6 +113,10 @@ class Tower:
                 raise InputError(f"This encoder has no output {name!r}: ask for {FEATURES}{blocks}.")
         found = self.run(pixels.to(self.device, non_blocking=True), outputs)
         return {name: found[name].float() for name in outputs}
+
+    def widths(self, outputs: Sequence[str]) -> dict[str, int]:
+        black = pil_to_tensor(self.resize(Image.new("RGB", (1, 1))))
+        return {name: values.numel() for name, values in self(black[None], outputs).items()}
 
     def run(self, pixels: Tensor, outputs: Sequence[str]) -> dict[str, Tensor]:
         with torch.autocast(self.device.type, self.dtype) if self.dtype in HALF_TYPES else nullcontext():

@@ -103,7 +103,8 @@ class ClipWeights:
     def _files(self) -> list[Path]:
         """The weights first, then whatever else decides the features."""
         scheme, _, place = self.model.partition(":")
-        with blame(f"cannot get the weights {self.pretrained!r} of {self.model}", OSError, RuntimeError):
+        way_out = "Without a network, pass a file as --model.encoder.pretrained"
+        with blame(f"cannot get the weights of {self}. {way_out}. The cause", OSError, RuntimeError):
             if scheme == "local-dir":
                 return sorted(path for path in Path(place).iterdir() if path.is_file())
             if scheme == "hf-hub":

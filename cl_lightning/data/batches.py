@@ -1,12 +1,18 @@
 """The batches of one epoch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any, cast
 
 import torch
+from lightning import Trainer
+from lightning.pytorch.utilities import suggested_max_num_workers
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from cl_lightning.tasks import Batch
 from cl_lightning.tasks.samples import Inputs
+
+MOST_WORKERS = 16
 
 
 class Batches:
@@ -32,3 +38,16 @@ class Batches:
 
     def __iter__(self) -> Iterator[Batch]:
         return map(self.__getitem__, range(len(self)))
+
+
+def loader(
+    trainer: Trainer, inputs: Inputs, labels: Tensor, rows: Tensor, size: int, workers: int | None
+) -> Iterable[Batch]:
+    """Return this rank's batches, which `workers` make where they are images."""
+    batches = Batches(inputs, labels, rows, size, trainer.global_rank, trainer.world_size)
+    device = trainer.strategy.root_device
+    if workers is None:
+        workers = 0 if device.type == "cpu" else min(suggested_max_num_workers(trainer.num_devices), MOST_WORKERS)
+    if isinstance(inputs, Tensor) or not workers:
+        return batches
+    return DataLoader(cast(Any, batches), batch_size=None, num_workers=workers, pin_memory=device.type == "cuda")

@@ -6,9 +6,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.resources import files
+from pathlib import Path
 
 from cl_lightning.data.source import Source, canonical
 from cl_lightning.errors import InputError, some
+from cl_lightning.files import read_text
 from cl_lightning.tasks.seeding import stable_hash
 
 
@@ -62,15 +64,20 @@ def readable_names(classes: list[str]) -> list[str]:
     return [name_of.get(name, name) for name in classes]
 
 
-def learning_order(classes: list[str], class_order: list[int] | list[str] | int | str) -> list[int]:
-    """Return the labels in the order to learn them: as listed, shuffled by a seed, or `natural`."""
+def learning_order(classes: list[str], class_order: list[int] | list[str] | int | str | Path) -> list[int]:
+    """Return the labels in the order to learn them: as listed, also in a file, shuffled by a seed, or `natural`."""
     labels = list(range(len(classes)))
     if isinstance(class_order, str):
         return labels
     if isinstance(class_order, int):
         return sorted(labels, key=lambda label: stable_hash(class_order, classes[label]))
-    given = [canonical(str(entry)) for entry in class_order]
-    by_name = not all(isinstance(entry, int) for entry in class_order) or set(given) == set(classes)
+    if isinstance(class_order, Path):
+        given = [canonical(line.strip()) for line in read_text(class_order).split("\n") if line]
+        what, are_numbers = f"--data.class_order {class_order}", all(entry.isdecimal() for entry in given)
+    else:
+        given = [canonical(str(entry)) for entry in class_order]
+        what, are_numbers = "--data.class_order", all(isinstance(entry, int) for entry in class_order)
+    by_name = not are_numbers or set(given) == set(classes)
     label_of = dict(zip(classes if by_name else map(str, labels), labels, strict=True))
     faults = {
         "unknown": [entry for entry in given if entry not in label_of],
@@ -78,5 +85,5 @@ def learning_order(classes: list[str], class_order: list[int] | list[str] | int 
         "missing": sorted(label_of.keys() - set(given), key=label_of.__getitem__),
     }
     if found := "; ".join(f"{fault}: {some(entries)}" for fault, entries in faults.items() if entries):
-        raise InputError(f"--data.class_order must list each of the {len(classes)} classes once ({found}).")
+        raise InputError(f"{what} must list each of the {len(classes)} classes once ({found}).")
     return [label_of[entry] for entry in given]

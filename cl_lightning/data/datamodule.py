@@ -8,23 +8,21 @@ from typing import Any, Literal, cast
 import torch
 from jsonargparse.typing import NonNegativeInt, OpenUnitInterval, PositiveInt
 from lightning import LightningDataModule
-from lightning.pytorch.utilities import suggested_max_num_workers
 from torch import Tensor
-from torch.utils.data import DataLoader
 
 from cl_lightning.benchmarks import BenchmarkName
-from cl_lightning.data.batches import Batches
+from cl_lightning.data.batches import loader
 from cl_lightning.data.classes import Benchmark, learning_order
 from cl_lightning.data.roots import read_source
 from cl_lightning.data.source import Source
 from cl_lightning.data.splits import cap, fingerprints, hold_out, split_by_list, split_hash
 from cl_lightning.errors import InputError, some
 from cl_lightning.tasks import Batch, Scenario, TaskModule, loop
+from cl_lightning.tasks.ranks import Ranks
 from cl_lightning.tasks.samples import Inputs, Samples, Subset
 from cl_lightning.tasks.scenario import task_sizes
 
 FEATURES_BATCH = 1024  # in scoring
-MOST_WORKERS = 16
 
 
 class TaskDataModule(LightningDataModule):
@@ -35,8 +33,8 @@ class TaskDataModule(LightningDataModule):
         benchmark: Picks the classes, their names and their usual order. With null, all classes are learnt.
         base_classes: Classes in the first task. With 0, it is as large as the others.
         increment: Classes in each further task. The last task takes what is left. With null, it takes them all.
-        class_order: A list of class names or indices, a seed to shuffle by, or `natural`. With null, the
-            benchmark's order if there is one, else `natural`.
+        class_order: A list of class names or indices, a text file with one a line, a seed to shuffle by, or
+            `natural`. With null, the benchmark's order if there is one, else `natural`.
         batch_size: Images in a step, over all ranks together.
         images_per_class: A cap on each split, for quick runs.
         test_share: The share of each class that is held out for scoring where the data has no test split. With
@@ -55,7 +53,7 @@ class TaskDataModule(LightningDataModule):
         benchmark: BenchmarkName | None = None,
         base_classes: NonNegativeInt = 0,
         increment: PositiveInt | None = 10,
-        class_order: list[int] | list[str] | int | Literal["natural"] | None = None,
+        class_order: list[int] | list[str] | int | Literal["natural"] | Path | None = None,
         batch_size: PositiveInt = 100,
         images_per_class: PositiveInt | None = None,
         test_share: OpenUnitInterval | None = 0.2,
@@ -112,6 +110,10 @@ class TaskDataModule(LightningDataModule):
         return [label_of.get(name) for name in scenario.classes], scenario
 
     def setup(self, stage: str) -> None:
+        with Ranks.of(self.trainer).together():
+            self._set_up(stage)
+
+    def _set_up(self, stage: str) -> None:
         source = self.read()
         order, self.scenario = self._plan(source.classes, stage)
         source = source.select(order, self.scenario.classes)
@@ -133,16 +135,25 @@ class TaskDataModule(LightningDataModule):
         """An image that the model has learnt would count twice, or flatter its score."""
 
         def fresh(samples: Samples) -> Samples:
+            samples = samples.keyed(Ranks.of(self.trainer))
             is_learnt = torch.isin(fingerprints(samples, source.classes), self.learnt_before)
             self.passed_over += int(is_learnt.sum())
             return samples[~is_learnt]
 
         return replace(source, train=fresh(source.train), test=source.test and fresh(source.test))
 
+    def _keyed(self) -> Samples:
+        """Read each image's bytes, once, when the quick checks are over."""
+        self._samples = self._samples.keyed(self._module.ranks)
+        return self._samples
+
     def learnt_images(self, with_scored: bool) -> Tensor:
         """Return the fingerprints of all images that the model learns from, in this run and before it."""
-        samples = self._samples if with_scored else self._samples[: self._parts["scored"].start]
+        samples = self._keyed()[: None if with_scored else self._parts["scored"].start]
         return torch.cat([self.learnt_before, fingerprints(samples, self.scenario.classes)]).unique()
+
+    def scored_images(self) -> Tensor:
+        return fingerprints(self._keyed()[self._parts["scored"]], self.scenario.classes).unique()
 
     def _check(self, stage: str) -> None:
         classes, old = self.scenario.classes, len(self.known.classes) if self.known else 0
@@ -162,7 +173,7 @@ class TaskDataModule(LightningDataModule):
         """Have the backbone turn the images that this stage needs into its inputs, and name all bad ones at once."""
         if stage != "fit":
             self._samples, self._parts = self.scored, {"scored": slice(None)}
-        self._inputs = prepare(self._samples)
+        self._inputs = prepare(self._keyed())
 
     @property
     def scored_on(self) -> str:
@@ -230,11 +241,4 @@ class TaskDataModule(LightningDataModule):
         return Batch(batch.inputs.to(device), batch.labels.to(device), batch.share)  # quicker than the generic walk
 
     def _batches(self, inputs: Inputs, rows: Tensor, size: int) -> Iterable[Batch]:
-        trainer = self._module.trainer
-        batches = Batches(inputs, self._samples.labels, rows, size, trainer.global_rank, trainer.world_size)
-        device, workers = trainer.strategy.root_device, self.workers
-        if workers is None:
-            workers = 0 if device.type == "cpu" else min(suggested_max_num_workers(trainer.num_devices), MOST_WORKERS)
-        if isinstance(inputs, Tensor) or not workers:
-            return batches
-        return DataLoader(cast(Any, batches), batch_size=None, num_workers=workers, pin_memory=device.type == "cuda")
+        return loader(self._module.trainer, inputs, self._samples.labels, rows, size, self.workers)

@@ -1,11 +1,15 @@
 """Features folders: `train.safetensors` and `test.safetensors`, as docs/data.md describes them."""
 
 import json
+from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
+from safetensors.torch import save_file
+from torch import Tensor
 
 from cl_lightning.data.source import Source, numbered
 from cl_lightning.errors import InputError, blame
@@ -15,38 +19,66 @@ from cl_lightning.tasks.samples import FeatureOrigin, Samples
 FORMAT_VERSION = 1
 SPLITS = ("train", "test")
 ENCODER_KEYS = ("model", "pretrained", "image_size", "sha256")
+FAULTS = (OSError, SafetensorError, ValueError)
+BLOCK_ROWS = 2048
 
 
 def feature_files(folder: Path) -> list[Path]:
     return [folder / f"{split}.safetensors" for split in SPLITS]
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Block:
+    """Consecutive rows of a file."""
+
+    path: Path
+    outputs: list[str]
+    rows: slice
+
+
+@lru_cache(maxsize=2)
+def _contents(block: Block) -> np.ndarray:
+    """The file is opened anew for each block, or all that was read of it would stay in memory beside the copy."""
+    with blame(f"cannot read {block.path}", *FAULTS), safe_open(block.path, "pt") as file:
+        features = torch.cat([file.get_slice(name)[block.rows] for name in block.outputs], dim=1).float().numpy()
+    if not np.isfinite(features).all():
+        raise InputError(f"{block.path} has features that are not finite.")
+    return features
+
+
+@dataclass(frozen=True, slots=True)
+class FeatureRow:
+    block: Block
+    row: int
+
+    def content(self) -> bytes:
+        return _contents(self.block)[self.row].tobytes()
+
+
 def _read_split(path: Path) -> tuple[Samples, list[str], FeatureOrigin]:
-    with blame(f"cannot read {path}", OSError, SafetensorError, ValueError), safe_open(path, "pt") as file:
+    """Read the labels, and leave the features in their file."""
+    with blame(f"cannot read {path}", *FAULTS), safe_open(path, "pt") as file:
         metadata = file.metadata() or {}
         check_format(path, int(metadata.get("format_version", 1)), FORMAT_VERSION)
         if missing := [key for key in ("classes", "model", "pretrained") if key not in metadata]:
             raise InputError(f"{path} lacks the metadata {', '.join(missing)}.")
         classes, prompts = json.loads(metadata["classes"]), json.loads(metadata.get("prompts", "[]"))
-        texts = dict(zip(prompts, file.get_tensor("text").float(), strict=True)) if prompts else {}
-        outputs = {name: file.get_tensor(name) for name in ["features", *json.loads(metadata.get("inner", "[]"))]}
+        texts = dict(zip(prompts, file.get_tensor("text").float().clone(), strict=True)) if prompts else {}
+        outputs = ["features", *json.loads(metadata.get("inner", "[]"))]
+        shapes = {name: file.get_slice(name).get_shape() for name in outputs}
         labels, depth = file.get_tensor("labels").long(), int(metadata.get("blocks", 0))
         ids = file.get_tensor("ids") if "ids" in set(file.keys()) else None
-    for name, values in outputs.items():
-        if values.ndim != 2 or labels.shape != values.shape[:1]:
-            raise InputError(f"{path} has {name} of shape {list(values.shape)} for {list(labels.shape)} labels.")
-    features = torch.cat(list(outputs.values()), dim=1)
+    for name, shape in shapes.items():
+        if len(shape) != 2 or list(labels.shape) != shape[:1]:
+            raise InputError(f"{path} has {name} of shape {shape} for {list(labels.shape)} labels.")
     if ((labels < 0) | (labels >= len(classes))).any():
         raise InputError(f"{path} has labels outside its {len(classes)} classes.")
-    if not features.isfinite().all():
-        raise InputError(f"{path} has features that are not finite.")
-    samples = numbered(path.stem, labels, features) if ids is None else Samples(labels, ids, features)
+    widths = {name: shape[1] for name, shape in shapes.items()}
+    blocks = [Block(path, outputs, slice(start, start + BLOCK_ROWS)) for start in range(0, len(labels), BLOCK_ROWS)]
+    rows = [FeatureRow(blocks[row // BLOCK_ROWS], row % BLOCK_ROWS) for row in range(len(labels))]
+    samples = numbered(path.stem, labels, rows) if ids is None else Samples(labels, ids, rows)
     encoder = {key: metadata[key] for key in ENCODER_KEYS if key in metadata}
-    return (
-        samples,
-        classes,
-        FeatureOrigin(encoder, texts, path.parent, {k: x.shape[1] for k, x in outputs.items()}, depth),
-    )
+    return samples, classes, FeatureOrigin(encoder, texts, path.parent, widths, depth)
 
 
 def read_features(folder: Path) -> Source:
@@ -56,8 +88,10 @@ def read_features(folder: Path) -> Source:
     return Source(classes, train, test, origin)
 
 
-def write_features(folder: Path, classes: list[str], splits: list[Samples], origin: FeatureOrigin) -> None:
-    """Write the training and the test features, with the prompts' features, so that training needs no weights."""
+def write_features(
+    folder: Path, classes: list[str], splits: list[Samples], table: Tensor, origin: FeatureOrigin
+) -> None:
+    """Write the rows of `table`, one split after the other, with the prompts' features: training needs no weights."""
     metadata = origin.encoder | {
         "format_version": str(FORMAT_VERSION),
         "classes": json.dumps(classes),
@@ -66,8 +100,12 @@ def write_features(folder: Path, classes: list[str], splits: list[Samples], orig
         "inner": json.dumps(list(origin.widths)[1:]),
     }
     text = torch.stack(list(origin.texts.values()))
-    for path, samples in zip(feature_files(folder), splits, strict=True):
-        parts = torch.as_tensor(samples.items).split(list(origin.widths.values()), dim=1)
+    sizes = [len(samples) for samples in splits]
+    for path, samples, rows in zip(feature_files(folder), splits, table.split(sizes), strict=True):
+        parts = rows.split(list(origin.widths.values()), dim=1)
         tensors = {name: part.contiguous() for name, part in zip(origin.widths, parts, strict=True)}
-        with replacing(path) as partial:  # `save_file` would make it readable by its owner alone
-            partial.write_bytes(save(tensors | {"labels": samples.labels, "ids": samples.ids, "text": text}, metadata))
+        with blame(f"cannot write {path}", *FAULTS), replacing(path) as partial:
+            partial.touch()
+            mode = partial.stat().st_mode  # `save_file` makes it readable by its owner alone
+            save_file(tensors | {"labels": samples.labels, "ids": samples.ids, "text": text}, partial, metadata)
+            partial.chmod(mode)

@@ -120,7 +120,7 @@ def _find_splits(root: Path) -> tuple[Path | None, Path | None]:
 def read_folders(root: Path, wanted: Collection[str] | None = None, known: Collection[str] = ()) -> Source:
     """List the images under `root`.
 
-    With `wanted`, other class folders are not even opened. A model's `known` classes may have test images alone.
+    With `wanted`, other class folders are not even opened. Only a model with `known` classes takes uneven splits.
     """
     train, test = _find_splits(root)
     for folder in dict.fromkeys(filter(None, (root, train, test))):
@@ -130,8 +130,14 @@ def read_folders(root: Path, wanted: Collection[str] | None = None, known: Colle
         return [name for name in _subfolders(split) if wanted is None or name in wanted] if split else []
 
     classes = classes_in(train or test)
-    only_scored = [name for name in classes_in(test) if name not in classes]
+    scored = classes_in(test) if test else classes
+    only_scored, only_learnt = sorted(set(scored) - set(classes)), sorted(set(classes) - set(scored))
     if unknown := [name for name in readable_names(only_scored) if name not in known]:
         raise InputError(f"{test} has classes that {train} lacks: {some(unknown)}.")
+    if only_learnt and not known:
+        raise InputError(
+            f"{train} has classes that {test} lacks: {some(only_learnt)}. "
+            "To leave one unscored, give it an empty folder there."
+        )
     learnt = _read_split(train or root, classes if train else [])
     return Source(classes + only_scored, learnt, _read_split(test, classes + only_scored) if test else None)

@@ -16,6 +16,8 @@ FORMATS = ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF
 SUFFIXES = (*(suffix for suffix, kind in Image.registered_extensions().items() if kind in FORMATS), ".heic", ".heif")
 TURNS = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}  # from EXIF's orientation to Pillow's `Transpose`
 HEIC_MARKS = (b"ftyphei", b"ftyphev", b"ftypmif")  # from a file's fifth byte on
+MOST_PIXELS = 2**27  # a decoded image takes four bytes for each, and several are decoded at once
+MOST_ASPECT = 1000  # resizing the shorter side blows a longer strip up to more than that
 _loading = threading.Lock()  # Pillow reads an opened image's file at its first use, which two threads must not share
 with suppress(ImportError):
     from pillow_heif import register_heif_opener
@@ -39,14 +41,21 @@ def decode(content: bytes, draft: bool = False) -> Image.Image:
     """Decode an image file to RGB as a viewer shows it. With `draft`, a JPEG comes at an eighth of its size."""
     if "HEIF" not in FORMATS and content.startswith(HEIC_MARKS, 4):
         raise ValueError("HEIC needs `pip install 'cl-lightning[heic]'`")
-    image: Image.Image = Image.open(BytesIO(content), formats=FORMATS)
+    try:
+        image = Image.open(BytesIO(content), formats=FORMATS)
+    except Image.DecompressionBombError:  # Pillow's own limit is higher
+        raise ValueError(f"it has more than the limit of {MOST_PIXELS:,} pixels") from None
+    return as_shown(image, draft)
+
+
+def as_shown(image: Image.Image, draft: bool = False) -> Image.Image:
+    """Return it in RGB, upright, and over white where it is transparent. Its size is checked before it is decoded."""
+    if image.width * image.height > MOST_PIXELS:
+        raise ValueError(f"it has {image.width:,} × {image.height:,} pixels, and the limit is {MOST_PIXELS:,} in all")
+    if max(image.size) > MOST_ASPECT * min(image.size):
+        raise ValueError(f"it has {image.width:,} × {image.height:,} pixels, and the limit is {MOST_ASPECT:,} to 1")
     if draft and image.format != "HEIF":
         image.draft(None, (1, 1))
-    return as_shown(image)
-
-
-def as_shown(image: Image.Image) -> Image.Image:
-    """Return it in RGB, upright, and over white where it is transparent."""
     if image.mode == "F":
         raise ValueError("its pixels are floating-point numbers, of no fixed range")
     image.load()  # which turns a TIFF itself

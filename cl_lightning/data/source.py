@@ -4,11 +4,12 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from cl_lightning.tasks.samples import FeatureOrigin, ImageRef, Samples
+from cl_lightning.tasks.samples import FeatureOrigin, Samples
 from cl_lightning.tasks.seeding import stable_hash
 
 TRAIN_NAMES = ("train", "training")
@@ -52,6 +53,6 @@ def ids_of(names: Iterable[str]) -> Tensor:
     return torch.tensor([stable_hash(canonical(name)) for name in names], dtype=torch.long)
 
 
-def numbered(split: str, labels: Tensor, items: Sequence[ImageRef] | Tensor) -> Samples:
+def numbered(split: str, labels: Tensor, items: Sequence[Any]) -> Samples:
     """Make samples of rows that have no names but their positions."""
     return Samples(labels.long(), ids_of(f"{split}/{row}" for row in range(len(labels))), items)

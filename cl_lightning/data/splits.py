@@ -5,15 +5,13 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 
-import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from cl_lightning.data.source import ids_of
 from cl_lightning.errors import InputError, some
 from cl_lightning.files import read_text
-from cl_lightning.tasks.samples import ImageRef, Samples, content_key, places_in_class
+from cl_lightning.tasks.samples import Samples, places_in_class
 
 log = logging.getLogger(__name__)
 
@@ -63,15 +61,9 @@ def split_by_list(samples: Samples, path: Path) -> tuple[Samples, Samples]:
 
 
 def fingerprints(samples: Samples, classes: Sequence[str]) -> Tensor:
-    """Hash each image's bytes, or its features', with its class. One that cannot be read is refused elsewhere."""
-
-    def hashed(item: ImageRef | np.ndarray) -> int:
-        key = hashlib.sha256(item.tobytes()).digest() if isinstance(item, np.ndarray) else content_key(item)
-        return int.from_bytes(key[:8], signed=True)
-
-    items = samples.items.float().numpy() if isinstance(samples.items, Tensor) else samples.items
-    bar = tqdm(items, desc="Reading", unit=" images", delay=3, leave=False)
-    return torch.tensor([*map(hashed, bar)], dtype=torch.long) ^ ids_of(classes)[samples.labels]
+    """Join the keys of `keyed` samples with their classes. An image that cannot be read is refused elsewhere."""
+    starts = torch.tensor([int.from_bytes(key[:8], signed=True) for key in samples.keys], dtype=torch.long)
+    return starts ^ ids_of(classes)[samples.labels]
 
 
 def split_hash(classes: list[str], *splits: Samples) -> str:

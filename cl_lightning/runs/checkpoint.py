@@ -1,14 +1,15 @@
-"""Reading checkpoints, of every format version."""
+"""Writing checkpoints, and reading those of every format version."""
 
 import pickle
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from zipfile import is_zipfile
+from zipfile import ZipFile
 
 import torch
 
 from cl_lightning.errors import InputError, blame
-from cl_lightning.files import check_format
+from cl_lightning.files import check_format, replacing
 
 CHECKPOINT = "last.ckpt"
 FORMAT_VERSION = 2
@@ -23,11 +24,27 @@ def _from_version_1(checkpoint: dict[str, Any]) -> None:
             state.setdefault("counts", [ASSUMED_IMAGES] * len(state["means"]))
 
 
+def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
+    """Stamp the format version, and never leave half a file."""
+    with blame(f"cannot write {path}", OSError), replacing(path) as partial, partial.open("wb") as file:
+        try:
+            torch.save(checkpoint | {"format_version": FORMAT_VERSION}, file)
+        except RuntimeError as error:  # PyTorch's complaint about the file's length hides a full disk
+            raise error.__context__ or error from None
+
+
+def _is_whole(path: Path) -> bool:
+    """PyTorch writes a checksum for each tensor, but does not compare it."""
+    with path.open("rb") as file, suppress(Exception), ZipFile(file) as archive:  # damage raises a dozen kinds
+        return archive.testzip() is None
+    return False
+
+
 def read_checkpoint(path: Path, mmap: bool = False) -> dict[str, Any]:
     """Read tensors and builtins only, so that no file can run code. With `mmap`, a tensor is read when it is used."""
     with blame(f"cannot read the checkpoint {path}", OSError, EOFError, RuntimeError):
         try:
-            checkpoint = torch.load(path, "cpu", weights_only=True, mmap=mmap) if is_zipfile(path) else None
+            checkpoint = torch.load(path, "cpu", weights_only=True, mmap=mmap) if _is_whole(path) else None
         except pickle.UnpicklingError:  # whose text advises an unsafe load
             checkpoint = None
     if not isinstance(checkpoint, dict) or "format_version" not in checkpoint:
@@ -35,6 +52,7 @@ def read_checkpoint(path: Path, mmap: bool = False) -> dict[str, Any]:
     check_format(path, checkpoint["format_version"], FORMAT_VERSION)
     if checkpoint["format_version"] == 1:
         _from_version_1(checkpoint)
+    checkpoint.setdefault("scored_images", torch.empty(0, dtype=torch.long))  # an optional key
     return checkpoint
 
 

@@ -15,6 +15,14 @@ BUNDLED = Path(str(files("cl_lightning.configs")))
 Settings = dict[str, Any]
 
 
+class Merged(Settings):
+    """Settings, with the file that gave each of them."""
+
+    def __init__(self, settings: Settings, files: dict[str, Path]) -> None:
+        super().__init__(settings)
+        self.files = files
+
+
 class _Loader(yaml.SafeLoader):
     """Refuses a repeated key, whose first value would be lost, and skips a key with nothing after it."""
 
@@ -43,15 +51,17 @@ def find(name: str, beside: Path = Path(), but: Sequence[Path] = ()) -> Path:
     raise InputError(f"{existing[0]} extends itself.")
 
 
-def _layers(path: Path, children: tuple[Path, ...] = ()) -> Iterator[Settings]:
+def _layers(path: Path, children: tuple[Path, ...] = ()) -> Iterator[tuple[Path, Settings]]:
     with blame(f"{path} is not valid YAML", yaml.YAMLError):
         settings = yaml.load(read_text(path), _Loader) or {}
     if not isinstance(settings, dict):
         raise InputError(f"{path} must hold `key: value` settings.")
+    if odd := [key for key in ("model", "data", "trainer") if not isinstance(settings.get(key, {}), dict)]:
+        raise InputError(f"{path}: `{odd[0]}` must hold `key: value` settings.")
     bases = settings.pop("extends", None) or []
     for base in bases if isinstance(bases, list) else [bases]:
         yield from _layers(find(str(base), path.parent, but=(*children, path)), (*children, path))
-    yield settings
+    yield path, settings
 
 
 def merge(base: Any, overlay: Any) -> Any:
@@ -80,7 +90,10 @@ def _apply(merged: Settings, layer: Settings, name: str, last_on: Settings) -> S
     for key, value in named.items():
         if value is True:
             if key not in last_on:
-                raise InputError(f"{name} switches {key!r} back on, but the configs before it have no such mechanism.")
+                raise InputError(
+                    f"{name} switches {key!r} back on, but the configs before it have no such mechanism. "
+                    "Is it an overlay for another backbone?"
+                )
             back_on[key] = last_on[key]
         if value is None and key not in known and (hint := suggest(key, known)):
             raise InputError(f"{name} switches off {key!r}, but there is no such mechanism.{hint}")
@@ -92,19 +105,20 @@ def _apply(merged: Settings, layer: Settings, name: str, last_on: Settings) -> S
     return merge(merged, layer | {"mechanisms": named | back_on} if back_on else layer)
 
 
-def load(names: Sequence[str]) -> Settings:
+def load(names: Sequence[str]) -> Merged:
     """Merge configs in order, each after those that it `extends` and before its own part `for_benchmark`."""
     merged: Settings = {}
     last_on: Settings = {}
+    files: dict[str, Path] = {}
     asked_for: dict[str, str] = {}  # mechanisms that a config switched on with `true`, and its name
     for name in names:
         layers = list(_layers(find(name)))
-        if not merged and not any("class_path" in flatten(layer.get("model")) for layer in layers):
+        if not merged and not any("class_path" in flatten(layer.get("model")) for _, layer in layers):
             raise InputError(
                 f"{name} is an overlay: it names no model. Put it after an experiment such as --config digits.yaml, "
                 "or give it a line `extends: digits.yaml`."
             )
-        for layer in layers:
+        for path, layer in layers:
             special = layer.pop("for_benchmark", {})
             if not isinstance(special, dict) or special.keys() - set(get_args(BenchmarkName)):
                 raise InputError(f"{name}: the keys of `for_benchmark` must be among {some(get_args(BenchmarkName))}.")
@@ -114,8 +128,10 @@ def load(names: Sequence[str]) -> Settings:
                 if asker != name and named.get(key, True) is None:
                     raise InputError(f"{name} switches off {key!r}, which {asker} asks for. Put that one last.")
             asked_for |= {key: name for key, value in named.items() if value is True}
-            merged = _apply(merged, special.get(flatten(merged).get("data.benchmark"), {}), name, last_on)
-    return merged
+            own = special.get(flatten(merged).get("data.benchmark"), {})
+            merged = _apply(merged, own, name, last_on)
+            files |= dict.fromkeys(flatten(layer) | flatten(own), path)
+    return Merged(merged, files)
 
 
 def flatten(settings: Any, key: str = "") -> Settings:

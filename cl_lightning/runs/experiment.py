@@ -12,12 +12,16 @@ from typing import Any
 import yaml
 from lightning import Trainer
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
+from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
 from cl_lightning.data import TaskDataModule
 from cl_lightning.errors import InputError, blame, suggest
+from cl_lightning.runs import launch
 from cl_lightning.runs.config import Settings
+from cl_lightning.runs.folder import CheckpointIO
+from cl_lightning.runs.hints import explain
 from cl_lightning.tasks import Mechanism, TaskModule
 from cl_lightning.tasks.loop import TRAINER_SETTINGS
 
@@ -34,15 +38,6 @@ def _quieten_lightning() -> None:
     warnings.filterwarnings("ignore", ".*LeafSpec", module="lightning")  # PyTorch's notice to Lightning
 
 
-def _gist(message: str) -> str:
-    """Keep the key and the causes of jsonargparse's error, which is a tree of every type that it tried."""
-    key = ".".join(re.findall(r'Parser key "(.*)":', message))
-    scaffolding = "Parser key|Does not validate|Subtypes:|Errors:|Problem with given|Given value|.*'NoneType'"
-    lines = (line.lstrip(" -") for line in message.splitlines())
-    causes = "; ".join(dict.fromkeys(line for line in lines if not re.match(scaffolding, line)))
-    return f"bad setting {key}".strip() + f": {causes}"
-
-
 class Experiment(LightningCLI):
     """Parses merged `settings` and the `flags` that override them. `resolved` is the outcome, with all defaults."""
 
@@ -51,6 +46,7 @@ class Experiment(LightningCLI):
 
     def __init__(self, verb: str, settings: Settings, flags: Sequence[str] = ()) -> None:
         _quieten_lightning()
+        self._settings, self._flags = settings, flags
         self._configured = list(settings.get("mechanisms", {}))
         flagged = (match[1] for flag in flags if (match := re.match(r"--mechanisms\.(\w+)", flag)))
         self._names = list(dict.fromkeys([*self._configured, *flagged]))
@@ -60,7 +56,7 @@ class Experiment(LightningCLI):
             TaskDataModule,
             subclass_mode_model=True,
             save_config_callback=None,
-            trainer_defaults=DEFAULTS,
+            trainer_defaults=DEFAULTS | launch.layout(),
             seed_everything_default=0,
             parser_kwargs={
                 "prog": f"cl-lightning {verb}",
@@ -81,7 +77,10 @@ class Experiment(LightningCLI):
         try:
             self.config = parser.parse_args(self._arguments)
         except argparse.ArgumentError as error:
-            raise InputError(_gist(str(error))) from error
+            flagged = {flag.removeprefix("--").partition("=")[0] for flag in self._flags}
+            files = {key: file for key, file in getattr(self._settings, "files", {}).items() if key not in flagged}
+            known = (flag for action in parser._actions for flag in action.option_strings)
+            raise InputError(explain(str(error), self._settings, files, known)) from error
         for name in self._names[len(self._configured) :]:
             if self.config.mechanisms[name] is None:
                 raise InputError(f"There is no mechanism {name!r} to switch off.{suggest(name, self._configured)}")
@@ -92,9 +91,9 @@ class Experiment(LightningCLI):
                     "For a shorter run, lower --model.epochs or --data.images_per_class."
                 )
         if self.config.seed_everything is False or self.config.seed_everything not in range(2**32):
-            raise InputError("--seed_everything must be a number from 0 to 4294967295, or true to draw one.")
-        for key in ("root", "split_file"):  # so that the run can be used from any folder
-            if self.config.data[key] is not None:
+            raise InputError("--seed_everything must be a number from 0 to 4294967295.")
+        for key in ("root", "split_file", "class_order"):  # so that the run can be used from any folder
+            if isinstance(self.config.data[key], Path):
                 self.config.data[key] = self.config.data[key].expanduser().absolute()
         if encoder := self.config.get("model.init_args.encoder.init_args"):
             scheme, _, folder = encoder.get("model", "").partition(":")
@@ -117,5 +116,11 @@ class Experiment(LightningCLI):
 
     def make_trainer(self, callbacks: Sequence[Any], **settings: Any) -> Trainer:
         """Make the Trainer, with the mechanisms in the order of the config and then `callbacks`."""
+        settings = {**self.config_init.trainer, **settings}
+        given = settings["plugins"] or []
+        plugins = [CheckpointIO(), *(given if isinstance(given, list) else [given])]
+        if not any(isinstance(each, ClusterEnvironment) for each in plugins):
+            plugins.append(launch.environment())
         with blame("bad --trainer setting", ValueError, MisconfigurationException):
-            return self._instantiate_trainer({**self.config_init.trainer, **settings}, [*self.mechanisms(), *callbacks])
+            callbacks = [*self.mechanisms(), *callbacks, launch.DdpTuning()]
+            return self._instantiate_trainer(settings | {"plugins": plugins}, callbacks)

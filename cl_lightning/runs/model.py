@@ -1,10 +1,10 @@
 """A finished model, as a program uses it: `cl_lightning.load(path)`."""
 
 import os
+import shutil
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -16,8 +16,9 @@ from cl_lightning.data.images import FileImage, PillowImage
 from cl_lightning.errors import InputError, blame
 from cl_lightning.runs.checkpoint import CHECKPOINT
 from cl_lightning.runs.stored import DESCRIPTION, StoredModel
+from cl_lightning.tasks.checking import refuse_unreadable
 from cl_lightning.tasks.pipeline import PROBABILITIES, Encoded
-from cl_lightning.tasks.samples import ImageRef, refuse_unreadable
+from cl_lightning.tasks.samples import ImageRef
 
 PathLike = str | os.PathLike[str]
 Images = PathLike | Image.Image | Iterable[PathLike | Image.Image]
@@ -121,16 +122,20 @@ class Model:
             raise InputError(f"The format must be safetensors or onnx, not {format!r}.")
         if taken := next((path for path in out.glob("*") if path.name.startswith(("model.", CHECKPOINT))), None):
             raise InputError(f"{taken} is there already. Export to another folder.")
+        partial = out / ".partial"
         with blame(f"cannot write to {out}", OSError):
-            out.mkdir(parents=True, exist_ok=True)
-            with TemporaryDirectory(prefix=".partial", dir=out) as partial:
+            shutil.rmtree(partial, ignore_errors=True)  # what an interrupted export left
+            partial.mkdir(parents=True)
+            try:
                 if format == "onnx":
                     from cl_lightning.runs.onnx import write_onnx
 
-                    write_onnx(self._stored, Path(partial))
-                self._stored.write(Path(partial))
-                for path in sorted(Path(partial).iterdir(), key=lambda path: path.name == DESCRIPTION):
+                    write_onnx(self._stored, partial)
+                self._stored.write(partial)
+                for path in sorted(partial.iterdir(), key=lambda path: path.name == DESCRIPTION):
                     path.replace(out / path.name)
+            finally:
+                shutil.rmtree(partial)
 
 
 def load(path: PathLike, device: str | None = None, weights: PathLike | None = None) -> Model:

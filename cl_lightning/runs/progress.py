@@ -10,11 +10,11 @@ from tqdm import tqdm
 from cl_lightning.callbacks.task_metrics import TaskMetrics
 from cl_lightning.errors import some
 from cl_lightning.runs.summaries import percent
-from cl_lightning.tasks import TaskModule
-from cl_lightning.tasks.loop import LeanCallback, epoch_index
+from cl_lightning.tasks import Mechanism, TaskModule
+from cl_lightning.tasks.loop import epoch_index
 
 
-class TaskProgress(LeanCallback, ProgressBar):
+class TaskProgress(Mechanism[TaskModule], ProgressBar):
     """One bar over all epochs of the run, with the time left, and a line for each finished task."""
 
     def __init__(self, metrics: TaskMetrics) -> None:
@@ -28,11 +28,10 @@ class TaskProgress(LeanCallback, ProgressBar):
     def enable(self) -> None:
         self._is_enabled = True
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        """Say what was found, before the long work."""
-        super().setup(trainer, pl_module, stage)
+    def on_build(self, module: TaskModule) -> None:
+        """Say what was found, after the checks and before the long work."""
         if self._is_enabled:
-            data = cast(Any, trainer).datamodule
+            data = cast(Any, module.data)
             classes = [data.scenario.classes[label] for label in data.train.labels.unique().tolist()]
             images = f"{len(data.train):,} training and {len(data.scored):,} scored"
             print(f"{images} images of {len(classes)} classes: {some(classes)}", file=sys.stderr)

@@ -1,23 +1,13 @@
 """The scalars that TensorBoard shows."""
 
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 from lightning import LightningModule, Trainer
-from lightning.pytorch.loggers import Logger, TensorBoardLogger
+from lightning.pytorch.loggers import Logger
 
 from cl_lightning.callbacks.task_metrics import TaskMetrics
 from cl_lightning.tasks.loop import LeanCallback
-
-
-class EventLogger(TensorBoardLogger):
-    """Writes into the run folder itself, and drops what an interrupted run logged after its checkpoint's `step`."""
-
-    def __init__(self, folder: Path, step: int) -> None:
-        super().__init__(folder, name="", version="", default_hp_metric=False, purge_step=step + 1)
-
-    def save(self) -> None:
-        """Write no hparams.yaml: config.yaml has the settings."""
 
 
 class Scalars(LeanCallback):
@@ -26,12 +16,12 @@ class Scalars(LeanCallback):
     It writes to the loggers directly, since `self.log` would add a sixth to the time of an FMM step.
     """
 
-    def __init__(self, metrics: TaskMetrics, own_logger: Logger | None) -> None:
+    def __init__(self, metrics: TaskMetrics, own_logger: Callable[[], Logger] | None) -> None:
         self.metrics, self.own_logger = metrics, own_logger
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.own_logger:
-            trainer.logger = self.own_logger
+            trainer.logger = self.own_logger()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, index: int) -> None:
         every = trainer.log_every_n_steps  # type: ignore[attr-defined]

@@ -2,12 +2,10 @@
 
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
-
-import torch
 
 from cl_lightning.callbacks import DeepHead
 from cl_lightning.callbacks.task_metrics import TaskMetrics
@@ -15,43 +13,38 @@ from cl_lightning.clip import ClipModule
 from cl_lightning.clip.tower import FEATURES
 from cl_lightning.data import TaskDataModule
 from cl_lightning.data.features import feature_files, write_features
-from cl_lightning.errors import InputError, blame
-from cl_lightning.files import file_sha256
+from cl_lightning.errors import InputError
+from cl_lightning.files import claiming, file_sha256
 from cl_lightning.runs import config, results, summaries
 from cl_lightning.runs.checkpoint import read_finished
+from cl_lightning.runs.events import EventLogger
 from cl_lightning.runs.experiment import Experiment
-from cl_lightning.runs.folder import LEARNING, CheckpointIO, RunFolder, SameWeights
+from cl_lightning.runs.folder import RunFolder
+from cl_lightning.runs.launch import launched
 from cl_lightning.runs.progress import TaskProgress
-from cl_lightning.runs.scalars import EventLogger, Scalars
+from cl_lightning.runs.sameness import LEARNING, SameWeights
+from cl_lightning.runs.scalars import Scalars
 from cl_lightning.tasks import Mechanism
 from cl_lightning.tasks.inheritance import Inheritance
 
 OWN_DATA = ("validation_share", "images_per_class")  # settings that were for a run's own data alone
 
 
-def _plugins(experiment: Experiment) -> list[Any]:
-    given = experiment.config_init.trainer.plugins or []
-    return [CheckpointIO(), *(given if isinstance(given, list) else [given])]
-
-
 def _train(experiment: Experiment, path: Path, started: float, *checks: Mechanism) -> tuple[results.Results, bool]:
     """Run or resume in the folder `path`. Return the results, and whether this rank is the one to show them."""
-    metrics = TaskMetrics()
+    metrics, chosen = TaskMetrics(), experiment.config_init.trainer
     folder = RunFolder(path, experiment.resolved, metrics, started)
-    checkpoint, step = folder.resume_point()
-    chosen = experiment.config.trainer
     # A logger writes as soon as the Trainer has it, so the run's own waits until the input and the folder are checked.
-    own_logger = EventLogger(path, step) if chosen.logger in (None, True) else None
+    is_own_logger = chosen.logger in (None, True)
+    scalars = Scalars(metrics, (lambda: EventLogger(path, folder.step)) if is_own_logger else None)
     progress = [] if chosen.enable_progress_bar is False else [TaskProgress(metrics)]
     trainer = experiment.make_trainer(
-        [*checks, metrics, Scalars(metrics, own_logger), folder, *progress],
-        plugins=_plugins(experiment),
-        logger=False if own_logger else experiment.config_init.trainer.logger,
+        [*checks, metrics, scalars, folder, *progress],
+        logger=False if is_own_logger else chosen.logger,
+        default_root_dir=chosen.default_root_dir or path,  # under SLURM, Lightning resumes any hpc_*.ckpt in it
     )
-    try:
+    with launched(trainer) as ranks, folder.claimed(ranks) as checkpoint:
         trainer.fit(experiment.model, datamodule=experiment.datamodule, ckpt_path=checkpoint)
-    finally:
-        folder.release()
     return folder.results, trainer.is_global_zero
 
 
@@ -117,8 +110,9 @@ def test(run: Path, flags: Sequence[str]) -> TaskMetrics:
         cast(ClipModule, experiment.model).outputs = list(head["outputs"])
     metrics = TaskMetrics()
     callbacks = [metrics, SameWeights(run, reported)]
-    trainer = experiment.make_trainer(callbacks, plugins=_plugins(experiment), logger=False, enable_progress_bar=False)
-    trainer.test(experiment.model, datamodule=data, ckpt_path=path, verbose=False)
+    trainer = experiment.make_trainer(callbacks, logger=False, enable_progress_bar=False)
+    with launched(trainer):
+        trainer.test(experiment.model, datamodule=data, ckpt_path=path, verbose=False)
     if trainer.is_global_zero:
         print(summaries.comparison(metrics, reported, data.scored_on, is_own))
         if data.passed_over:
@@ -133,25 +127,23 @@ def encode(settings: config.Settings, out: Path, flags: Sequence[str]) -> None:
     module = experiment.model
     if not isinstance(module, ClipModule):
         raise InputError(f"Only a frozen encoder's features can be stored, and {type(module).__name__} has none.")
-    if all(path.exists() for path in feature_files(out)):
-        raise InputError(f"{out} holds features already. Pass another --out.")
-    source = experiment.datamodule.read()
-    if source.origin:
-        raise InputError(f"{source.origin.folder} holds features, not images.")
-    if not source.train or not source.test:
-        raise InputError(f"{experiment.datamodule.root} needs both training images and images to score on.")
-    with blame(f"cannot write to {out}", OSError):
-        out.mkdir(parents=True, exist_ok=True)
-    device = experiment.make_trainer([], logger=False).strategy.root_device
-    heads = [each for each in experiment.mechanisms() if isinstance(each, DeepHead)]
-    depth = module.encoder.tower(device).depth if heads and heads[0].tokens else 0
-    outputs = heads[0].outputs_of(depth) if depth else [FEATURES]
-    both, count = source.train + source.test, len(source.train)
-    found = module.encoder.encode_images(cast(Any, both.items), device, outputs)
-    widths = {name: values.shape[1] for name, values in found.items()}
-    origin = replace(module.encoder.origin(module.prompts(source.classes)), widths=widths, depth=depth)
-    both = replace(both, items=torch.cat(list(found.values()), dim=1))
-    splits = [both[:count], both[count:]]
-    with blame(f"cannot write to {out}", OSError):
-        write_features(out, source.classes, splits, origin)
-    print(f"Wrote the features of {len(source.train):,} training and {len(source.test):,} test images to {out}")
+    with launched(experiment.make_trainer([], logger=False)) as ranks, ExitStack() as stack, ranks.together():
+        if ranks.rank == 0:
+            stack.enter_context(claiming(out, "--out"))
+        if all(path.exists() for path in feature_files(out)):
+            raise InputError(f"{out} holds features already. Pass another --out.")
+        source = experiment.datamodule.read()
+        if source.origin:
+            raise InputError(f"{source.origin.folder} holds features, not images.")
+        if not source.train or not source.test:
+            raise InputError(f"{experiment.datamodule.root} needs both training images and images to score on.")
+        origin = module.encoder.origin(module.prompts(source.classes))
+        heads = [each for each in experiment.mechanisms() if isinstance(each, DeepHead)]
+        depth = module.encoder.tower(ranks.device).depth if heads and heads[0].tokens else 0
+        outputs = heads[0].outputs_of(depth) if depth else [FEATURES]
+        both = (source.train + source.test).keyed(ranks)
+        table, widths = module.encoder.table(both.items, both.keys, outputs, ranks)
+        if ranks.rank == 0:
+            splits = [source.train, source.test]
+            write_features(out, source.classes, splits, table, replace(origin, widths=widths, depth=depth))
+            print(f"Wrote the features of {len(splits[0]):,} training and {len(splits[1]):,} test images to {out}")

@@ -1,8 +1,10 @@
 """Every touch of Lightning's loop internals. `tests/tasks/test_loop.py` fails when they change."""
 
+from datetime import timedelta
 from typing import Any, ClassVar
 
 from lightning import Callback, Trainer
+from lightning.pytorch.strategies import DDPStrategy
 
 # One fit runs all tasks, and each must end, be fused and be scored in full. These Trainer settings see to that.
 TRAINER_SETTINGS: dict[str, Any] = {
@@ -39,6 +41,27 @@ def score_after(trainer: Trainer, epochs: int) -> None:
 def renew_optimizers(trainer: Trainer) -> None:
     """Call `configure_optimizers` again, for a fresh optimizer and schedule."""
     trainer.strategy.setup_optimizers(trainer)
+
+
+def checkpoint_of(trainer: Trainer) -> dict[str, Any]:
+    """Return what `save_checkpoint` would write. That waits for rank 0 even if rank 0 fails to write."""
+    return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+
+
+def leave_signals_alone(trainer: Any) -> None:
+    """Lightning would answer SIGTERM late and with status 0, and have the ranks ask each other about it every step."""
+    trainer._signal_connector.register_signal_handlers = lambda: None
+    trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None
+
+
+def is_plain_ddp(strategy: Any) -> bool:
+    """Whether each rank holds the whole model, and runs the whole command."""
+    return type(strategy) is DDPStrategy and strategy._start_method == "popen"
+
+
+def wait_at_least(strategy: Any, patience: timedelta) -> None:
+    """Set how long DDP's ranks wait for each other, before they connect."""
+    strategy._timeout = max(strategy._timeout or patience, patience)
 
 
 class LeanCallback(Callback):

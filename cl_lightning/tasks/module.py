@@ -1,46 +1,27 @@
 """The base LightningModule, which maps tasks onto one `trainer.fit`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.nn.functional as F
-from lightning import LightningModule
+from lightning import Callback, LightningModule
 from torch import Tensor
 
 from cl_lightning.errors import InputError, blame
 from cl_lightning.tasks import loop
 from cl_lightning.tasks.batch import Batch, Step
+from cl_lightning.tasks.data import TaskData
+from cl_lightning.tasks.finite import FiniteGuard
 from cl_lightning.tasks.inheritance import Inheritance, grown
 from cl_lightning.tasks.mechanism import Mechanism
-from cl_lightning.tasks.samples import FeatureOrigin, Inputs, Samples, Subset
+from cl_lightning.tasks.ranks import Ranks
+from cl_lightning.tasks.samples import Inputs, Samples
 from cl_lightning.tasks.scenario import Scenario
 from cl_lightning.tasks.schedule import EpochSchedule
 from cl_lightning.tasks.seeding import stable_hash
 
 Kind = TypeVar("Kind", bound=Mechanism)
-
-
-class TaskData(Protocol):
-    """What modules and mechanisms may ask of the DataModule. Of the training images, they see the current task's."""
-
-    scenario: Scenario
-    origin: FeatureOrigin | None
-    batch_size: int
-    selection_share: float | None
-    learnt_before: Tensor
-
-    @property
-    def scored_on(self) -> str: ...
-    def describe(self) -> dict[str, Any]: ...
-    def load(self, prepare: Callable[[Samples], Inputs], stage: str) -> None: ...
-    def task_labels(self, task: int) -> list[int]: ...
-    def class_counts(self) -> Tensor: ...
-    def class_inputs(self) -> Iterable[Tensor]: ...
-    def task_images(self, held_out: bool = False) -> Subset: ...
-    def spare_images(self) -> Subset: ...
-    def learnt_images(self, with_scored: bool) -> Tensor: ...
 
 
 class TaskModule(LightningModule, ABC):
@@ -59,6 +40,7 @@ class TaskModule(LightningModule, ABC):
     new_labels: range
     task_labels: list[int]  # those with images in this task: the new ones, after any known ones that `learn` updates
     mechanisms: list[Mechanism]
+    ranks: Ranks
     inheritance: Inheritance | None = None  # if set before a fit, only the scenario's last task runs
 
     def __init__(self, epochs: int, extra_epochs: int = 0) -> None:
@@ -111,14 +93,17 @@ class TaskModule(LightningModule, ABC):
 
     def shard(self, inputs: Tensor, labels: Tensor) -> Batch:
         """Keep this rank's rows of a batch that all ranks drew alike."""
-        rank, ranks = self.global_rank, self.trainer.world_size
-        return Batch(inputs[rank::ranks], labels[rank::ranks], len(labels) / ranks)
+        return Batch(inputs[self.ranks.mine], labels[self.ranks.mine], len(labels) / self.ranks.count)
 
-    def summed(self, x: Tensor) -> Tensor:
-        """Add up all ranks' `x`."""
-        return cast(Tensor, self.trainer.strategy.reduce(x, reduce_op="sum"))
+    def configure_callbacks(self) -> Callback:
+        return FiniteGuard()
 
     def setup(self, stage: str) -> None:
+        self.ranks = Ranks.of(self.trainer)
+        with self.ranks.together():
+            self._set_up(stage)
+
+    def _set_up(self, stage: str) -> None:
         if (precision := self.trainer.precision) != "32-true" and not precision.endswith("-mixed"):
             raise InputError(f"The trained weights are float32, so --trainer.precision cannot be {precision}.")
         self.scenario = self.data.scenario
@@ -163,6 +148,7 @@ class TaskModule(LightningModule, ABC):
         if self.epoch == 0:
             for mechanism in self.mechanisms:
                 mechanism.on_task_start(self)
+            self._follow_rank_0()
             loop.renew_optimizers(self.trainer)
         for mechanism in self.mechanisms:
             mechanism.on_epoch_begin(self)
@@ -187,17 +173,17 @@ class TaskModule(LightningModule, ABC):
     def on_train_batch_end(self, outputs: Any, batch: Batch, batch_index: int) -> None:
         if batch_index + 1 < self.trainer.num_training_batches:
             return
-        if not self.losses["total"].isfinite():
-            raise InputError(
-                f"The loss is {self.losses['total'].item()} in epoch {self.epoch + 1} of task {self.task + 1}. "
-                "Try a lower learning rate."
-            )
         with torch.no_grad():  # `on_train_epoch_end` would come after scoring
             for mechanism in self.mechanisms:
                 mechanism.on_epoch_done(self)
             if self.epoch + 1 == len(self.schedule.epochs(self.task)):
                 for mechanism in self.mechanisms:
                     mechanism.on_task_end(self)
+                self._follow_rank_0()
+
+    def _follow_rank_0(self) -> None:
+        """DDP shares gradients alone. Hooks that set weights may round, or draw, differently on each rank."""
+        self.ranks.follow(0, [*self.parameters(), *self.buffers()])
 
     def validation_step(self, batch: Batch) -> Tensor:
         """Return the logits, for callbacks to score."""

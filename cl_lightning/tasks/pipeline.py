@@ -13,7 +13,8 @@ from PIL.Image import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from cl_lightning.tasks.samples import DECODING_FAULTS, ImageRef, describe_fault
+from cl_lightning.tasks.checking import describe_fault
+from cl_lightning.tasks.samples import DECODING_FAULTS, ImageRef
 
 MOST_DECODERS = 16
 PROBABILITIES = "probabilities"  # the name of a classifier's output

@@ -3,22 +3,19 @@
 import hashlib
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from PIL import UnidentifiedImageError
 from PIL.Image import DecompressionBombError, Image
 from torch import Tensor
-from tqdm.contrib.concurrent import thread_map
+from tqdm import tqdm
 
-from cl_lightning.errors import InputError
+from cl_lightning.tasks.ranks import ALONE, Ranks
 
 DECODING_FAULTS = (OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error, DecompressionBombError)
 UNREADABLE = b""  # in place of a content key
-CHECKED_AT_ONCE = 32
-CHECK_BAR: dict[str, Any] = {"unit": " images", "unit_scale": CHECKED_AT_ONCE, "delay": 2, "leave": False}
 
 
 class ImageRef(Protocol):
@@ -38,30 +35,13 @@ def content_key(image: ImageRef) -> bytes:
         return UNREADABLE
 
 
-def describe_fault(image: ImageRef, error: BaseException) -> str:
-    return f"{image}: {'not an image' if isinstance(error, UnidentifiedImageError) else error}"
-
-
-def refuse_unreadable(faults: list[str]) -> None:
-    if faults:
-        raise InputError("\n  ".join([f"Mend or remove the images that cannot be read ({len(faults)}):", *faults]))
-
-
-def check_each(images: Sequence[ImageRef]) -> None:
-    """Decode all images, so that bad ones stop a run before its long work."""
-
-    def faults(start: int) -> list[str]:
-        found = []
-        for image in images[start : start + CHECKED_AT_ONCE]:
-            try:
-                image.open(draft=True)
-            except DECODING_FAULTS as error:
-                found.append(describe_fault(image, error))
-        return found
-
-    starts = range(0, len(images), CHECKED_AT_ONCE)
-    parts = thread_map(faults, starts, max_workers=torch.get_num_threads(), desc="Checking images", **CHECK_BAR)
-    refuse_unreadable(sorted(fault for part in parts for fault in part))
+def content_keys(images: Sequence[ImageRef], ranks: Ranks = ALONE) -> list[bytes]:
+    """Each rank reads its share of the images."""
+    mine = tqdm(images[ranks.mine], desc="Reading", unit=" images", delay=3, leave=False)
+    keys = [UNREADABLE] * len(images)
+    for rank, part in enumerate(ranks.gathered([content_key(image) for image in mine])):
+        keys[rank :: ranks.count] = part
+    return keys
 
 
 class Inputs(Protocol):
@@ -91,30 +71,40 @@ class FeatureOrigin:
 
 @dataclass(frozen=True)
 class Samples:
-    """Labelled images, or their features. `ids` are hashes of their names, the same on every machine."""
+    """Labelled images. `ids` are hashes of their names, the same on every machine.
+
+    An item is an `ImageRef`, or stands for an image's features: then its `content` is their float32 bytes.
+    """
 
     labels: Tensor
     ids: Tensor
-    items: Sequence[ImageRef] | Tensor
+    items: Sequence[Any]
+    keys: Sequence[bytes] = ()  # of the items' contents, once `keyed` has read them
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, rows: Tensor | slice) -> "Samples":
-        """Select by row numbers or by a mask, or without a copy by a slice."""
+        """Select by row numbers, a mask or a slice."""
         if isinstance(rows, slice):
-            return Samples(self.labels[rows], self.ids[rows], self.items[rows])
+            return Samples(self.labels[rows], self.ids[rows], self.items[rows], self.keys[rows])
         rows = torch.arange(len(self))[rows]
-        items = self.items[rows] if isinstance(self.items, Tensor) else [self.items[row] for row in rows.tolist()]
-        return Samples(self.labels[rows], self.ids[rows], items)
+        numbers = rows.tolist()
+        items, keys = ([each[row] for row in numbers] if each else [] for each in (self.items, self.keys))
+        return Samples(self.labels[rows], self.ids[rows], items, keys)
 
     def __add__(self, other: "Samples") -> "Samples":
-        items: Sequence[ImageRef] | Tensor
-        if isinstance(self.items, Tensor) and isinstance(other.items, Tensor):
-            items = torch.cat([self.items, other.items])
-        else:
-            items = [*self.items, *other.items]
-        return Samples(torch.cat([self.labels, other.labels]), torch.cat([self.ids, other.ids]), items)
+        labels, keys = torch.cat([self.labels, other.labels]), [*self.keys, *other.keys]
+        items = [*self.items, *other.items]
+        return Samples(labels, torch.cat([self.ids, other.ids]), items, keys if len(keys) == len(items) else ())
+
+    def keyed(self, ranks: Ranks = ALONE) -> "Samples":
+        return self if self.keys else replace(self, keys=content_keys(self.items, ranks))
+
+    def features(self) -> Tensor:
+        """Read items that stand for features."""
+        content = bytearray().join(item.content() for item in self.items)
+        return torch.frombuffer(content, dtype=torch.float32).view(len(self), -1)
 
 
 def places_in_class(labels: Tensor, keys: Tensor) -> Tensor:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from cl_lightning.errors import InputError
 
+MOST_CLASSES = 10_000  # HDSD keeps 1 MB a class, and compares the prompts of all pairs
+
 
 @dataclass(frozen=True)
 class Scenario:
@@ -16,6 +18,10 @@ class Scenario:
 
     classes: tuple[str, ...]
     task_sizes: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        if len(self.classes) > MOST_CLASSES:
+            raise InputError(f"There are {len(self.classes):,} classes, and a model takes {MOST_CLASSES:,} at most.")
 
     def __len__(self) -> int:
         return len(self.task_sizes)

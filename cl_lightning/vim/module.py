@@ -1,7 +1,6 @@
 """The Vim LightningModule."""
 
 import logging
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
@@ -87,16 +86,16 @@ class VimModule(TaskModule):
         if self.trainer.state.fn != "fit":  # the run's checkpoint has every weight
             return
         self._refuse_lone_classes()
-        back_end_for(self.trainer.strategy.root_device.type)  # which names it in the log, before any progress bar
+        if self.source and not self.inheritance:
+            weights.load_weights(self.network, path := weights.find(self.source), with_head=False)
+            self._hash = {"sha256": file_sha256(path)}
+
+    def on_fit_start(self) -> None:
+        back_end_for(self.device.type)  # which names it in the log, before any progress bar
         if self.warmup_epochs >= self.epochs:
             log.warning("The warm-up takes all epochs, so --model.lr is never reached. Lower --model.warmup_epochs.")
-        if self.inheritance:
-            return
-        if self.source is None:
+        if not self.source and not self.inheritance:
             log.info("Vim starts from random weights, since model.pretrained is null.")
-            return
-        weights.load_weights(self.network, path := weights.find(self.source), with_head=False)
-        self._hash = {"sha256": file_sha256(path)}
 
     def _refuse_lone_classes(self) -> None:
         for task in range(self.first_task, len(self.scenario)):
@@ -115,8 +114,7 @@ class VimModule(TaskModule):
         return {"model": model, "pretrained": Path(self.source).name if self.source else "none"} | self._hash
 
     def prepare(self, samples: Samples) -> Pictures:
-        bar = self.trainer.progress_bar_callback
-        return Pictures(checked(cast(Any, samples.items), bool(bar) and self.trainer.is_global_zero), self.transform)
+        return Pictures(checked(samples.items, self.ranks), self.transform)
 
     def augmented(self, inputs: Inputs, *purpose: object) -> Pictures:
         return replace(cast(Pictures, inputs), seed=self.generator("augment", *purpose).initial_seed())
@@ -131,15 +129,9 @@ class VimModule(TaskModule):
     @torch.no_grad()
     def apply_to(self, inputs: Inputs, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Return these rows' features and logits over all classes, later ones too, on every rank."""
-
-        def outputs(rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-            for some_rows in rows.split(self.data.batch_size):
-                yield self.network(inputs[some_rows].to(self.device), keep_systems=False)[:2]
-
-        parts = rows.tensor_split(self.trainer.world_size)
-        mine, start = parts[self.global_rank], sum(map(len, parts[: self.global_rank]))
-        padding = (0, 0, start, len(rows) - start - len(mine))
-        features, logits = (self.summed(F.pad(torch.cat(x), padding)) for x in zip(*outputs(mine), strict=True))
+        batches = (inputs[each].to(self.device) for each in rows[self.ranks.mine].split(self.data.batch_size))
+        outputs = [self.network(batch, keep_systems=False)[:2] for batch in batches]
+        features, logits = (self.ranks.joined(torch.cat(x), len(rows)) for x in zip(*outputs, strict=True))
         return features, logits
 
     def training_step(self, batch: Batch, batch_index: int) -> Tensor:

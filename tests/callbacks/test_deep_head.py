@@ -110,6 +110,18 @@ def test_from_moments_it_matches_a_regression_on_the_images_and_is_calibrated():
     assert multiclass_calibration_error(logits.softmax(1), expected, 8) < 0.04
 
 
+def test_with_more_classes_than_axes_it_stays_accurate_and_calibrated(monkeypatch):
+    for name, value in (("simulation.MOST_AXES", 20), ("head_fit.MOST_AXES", 20), ("head_fit.FREE_CLASSES", 4)):
+        monkeypatch.setattr(f"cl_lightning.clip.{name}", value)
+    monkeypatch.setattr("cl_lightning.clip.head_fit.DRAWS", 1600)  # all as 1,000 classes would have it
+    centres = 0.55 * torch.randn(40, 60)
+    (x, labels), (fresh, expected) = blobs(centres, 200), blobs(centres, 100)
+    logits = F.linear(fresh, *fitted(x, labels, torch.zeros(40, 60)))
+    reference = LinearDiscriminantAnalysis().fit(x, labels).score(fresh, expected)
+    assert (logits.argmax(1) == expected).double().mean() > reference - 0.01
+    assert multiclass_calibration_error(logits.softmax(1), expected, 40) < 0.06
+
+
 def test_few_images_lean_on_telling_names_and_ignore_others():
     centres = 0.35 * torch.randn(40, 100)  # enough that no random names are right by luck
     (x, labels), (fresh, expected) = blobs(centres, 2), blobs(centres, 200)
@@ -144,7 +156,7 @@ def test_images_that_are_all_alike_give_even_odds(count):
 
 
 def test_neither_order_nor_tasks_change_the_head(features):
-    inputs, found = read_features(features).test.items, []
+    inputs, found = read_features(features).test.features(), []
     for increment, order in ((6, "natural"), (1, 3), (4, 5)):
         module, _ = toys.train(features, DeepHead(), increment=increment, epochs=1, data={"class_order": order})
         by_name = sorted(range(6), key=module.scenario.classes.__getitem__)

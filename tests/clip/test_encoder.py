@@ -15,6 +15,8 @@ from cl_lightning.data.images import FileImage
 from cl_lightning.errors import InputError
 from cl_lightning.files import cache_folder
 from cl_lightning.tasks.pipeline import DecodedBatches, in_turn, on_each_core
+from cl_lightning.tasks.ranks import ALONE
+from cl_lightning.tasks.samples import content_keys
 
 
 @pytest.fixture
@@ -95,6 +97,18 @@ def test_a_damaged_entry_is_encoded_again(toy_clip, images, encoded):
     encoded()
     torch.testing.assert_close(features(toy_clip, images, precision="float32"), first)
     assert encoded() == 1
+
+
+def test_an_image_that_changes_after_it_is_hashed_is_not_cached(toy_clip, images, monkeypatch):
+    expected, content = features(toy_clip, images[:1], precision="float32"), images[0].content()
+    with monkeypatch.context() as patch:
+        patch.setenv("CL_LIGHTNING_CACHE", "cold")
+        keys = content_keys(images[:1])
+        toys.photograph(77).save(images[0].path)
+        with pytest.raises(InputError, match="has changed since the run began"):
+            ClipEncoder(toy_clip, precision="float32").table(images[:1], keys, ["features"], ALONE)
+        Path(images[0].path).write_bytes(content)
+        assert features(toy_clip, images[:1], precision="float32").equal(expected)
 
 
 def test_inner_tokens_are_cached_too(toy_clip, images, encoded):

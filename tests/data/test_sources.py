@@ -37,6 +37,7 @@ def folders_of(data, samples):
 def test_split_class_folders(tmp_path, train, test):
     toys.write_images(tmp_path / train, ["dog", "cat", "train"], 3)
     toys.write_images(tmp_path / test, ["dog", "train"], 2)
+    (tmp_path / test / "cat").mkdir()
     data = ready(tmp_path, increment=2)
     assert data.scenario.classes == ("cat", "dog", "train")
     assert folders_of(data, data.scored) == {"dog": {"dog"}, "train": {"train"}}
@@ -201,5 +202,5 @@ BAD_ROOTS = {
 def test_bad_data_is_refused_with_its_cause_and_path(tmp_path, message):
     BAD_ROOTS[message](tmp_path / "root")
     with pytest.raises(InputError, match=message) as error:
-        ready(tmp_path / "root")
+        ready(tmp_path / "root").scored.keyed()
     assert str(tmp_path / "root") in str(error.value)

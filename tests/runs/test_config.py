@@ -12,7 +12,7 @@ from cl_lightning.errors import InputError
 from cl_lightning.runs import config
 from cl_lightning.runs.experiment import Experiment
 
-OVERLAYS = [name for name, summary in config.bundled().items() if summary.startswith("Overlay:")]
+OVERLAYS = toys.CLIP_OVERLAYS
 EXPERIMENTS = [name for name in config.bundled() if name not in (*OVERLAYS, *toys.VIM_OVERLAYS, "folder.yaml")]
 
 
@@ -173,8 +173,9 @@ def test_the_saved_config_repeats_the_run(features, run, tmp_path):
         ("extends: [digits, inf_ssm]", "no such mechanism"),
         ("extends: [digits, seq]", "no such mechanism"),
         ("extends: zero_shot", "is an overlay"),
-        ("extends: digits\nmodel: {epochs: 0}", "^bad setting model.epochs: Not of type PositiveInt[^;]*$"),
-        ("extends: digits\nmodel: {epoch: 3}", "^bad setting model: Option 'epoch' is not accepted$"),
+        ("extends: digits\nmodel: {epochs: 0}", "^bad setting model.epochs in .*own.yaml: Not of type Pos[^;]*$"),
+        ("extends: digits\nmodel: {epoch: 3}", "^ClipModule has no setting model.epoch, which is in .*own.yaml"),
+        ("extends: digits\ndata: 3", "own.yaml: `data` must hold"),
         ("extends: digits\nmodel: {lr: 1}\nmodel: {epochs: 2}", "line 3 repeats the key 'model'"),
         ("extends: digits\nmechanisms: {center: null}", "Did you mean centre"),
         ("extends: [digits, no_hlm, hdsd_as_printed]", "'hlm', which the configs before it lack or switch off"),

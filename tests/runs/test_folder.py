@@ -1,8 +1,11 @@
+import json
+import resource
 import shutil
-import subprocess
-import sys
+import signal
+from functools import partial
 from pathlib import Path
 
+import processes
 import pytest
 import torch
 import toys
@@ -10,7 +13,7 @@ from filelock import FileLock
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from cl_lightning.cli import main
-from cl_lightning.runs import folder, verbs
+from cl_lightning.runs import config, folder, verbs
 from cl_lightning.tasks import TaskModule
 
 STORED = Path(__file__).parent / "stored"
@@ -78,7 +81,7 @@ def test_an_interrupted_run_goes_on_to_the_same_weights(
 def test_a_finished_run_prints_its_results_again(features, run, capsys, monkeypatch):
     results, shown = toys.fit(features, run), capsys.readouterr().out
     monkeypatch.setattr(TaskModule, "training_step", lambda module, batch: pytest.fail("it trained again"))
-    assert (toys.fit(features, run), capsys.readouterr().out) == (results, shown)
+    assert (toys.fit(features.rename("moved"), run), capsys.readouterr().out) == (results, shown)
 
 
 def test_other_settings_or_images_never_touch_a_run(features, run):
@@ -88,6 +91,17 @@ def test_other_settings_or_images_never_touch_a_run(features, run):
         toys.fit(features, run, "--model.lr=0.5", "--mechanisms.fusion.quantile=0.1")
     with pytest.raises(SystemExit, match="images have changed"):
         toys.fit(toys.write_features(features, train=21), run)
+    other = toys.write_features(Path("other"), noise=0.6)
+    for split in ("train.safetensors", "test.safetensors"):  # the same names, with other contents
+        shutil.copy(other / split, toys.write_features(features))
+        with pytest.raises(SystemExit, match=r"images have changed \(data\.root"):
+            toys.fit(features, run)
+    settings = config.load(["base/hdsd"])
+    Path("turned.yaml").write_text(
+        json.dumps(settings | {"mechanisms": dict(reversed(settings["mechanisms"].items()))})
+    )
+    with pytest.raises(SystemExit, match="order of mechanisms"):
+        main([each.replace("base/hdsd", "turned") for each in toys.fit_arguments(features, run)])
     assert {path: path.read_bytes() for path in before} == before
 
 
@@ -100,26 +114,46 @@ def test_a_users_own_config_is_not_overwritten(features, run):
         main(["test", str(run / "config.yaml")])
 
 
-def test_a_run_folder_takes_one_run_at_a_time(features, run):
+def test_a_run_folder_takes_one_run_at_a_time(features, run, monkeypatch):
+    monkeypatch.setattr("cl_lightning.files.LOCK_PATIENCE", 0)
     with FileLock(run / ".lock"), pytest.raises(SystemExit, match="Another run"):
         toys.fit(features, run)
 
 
-def test_a_failed_save_leaves_the_last_checkpoint(features, run, monkeypatch):
-    save = torch.save
+def limit_files(size):
+    """Writes past this size fail, as on a full disk."""
+    return partial(resource.setrlimit, resource.RLIMIT_FSIZE, (size, size))
 
-    def fill_the_disk(checkpoint, path):
-        if checkpoint["task"] == 1:
-            path.write_text("half")
-            raise OSError(28, "No space left on device")
-        save(checkpoint, path)
 
-    monkeypatch.setattr(torch, "save", fill_the_disk)
-    with pytest.raises(SystemExit, match="No space left"):
-        toys.fit(features, run)
-    assert torch.load(run / "last.ckpt", weights_only=True)["task"] == 0
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_failed_save_leaves_the_last_checkpoint_and_the_run_goes_on(features, run, ranks):
+    command, fault = toys.fit_arguments(features, run), ("torch:save", 4, limit_files(9000))
+    ended = processes.run(command, ranks, {0: fault})
+    assert [each.status for each in ended] == [1] * ranks, ended
+    assert ended[0].err.endswith("last.ckpt: [Errno 27] File too large\n")
+    assert (torch.load(run / "last.ckpt", weights_only=True)["task"], [*run.glob(".*.partial")]) == (0, [])
     with pytest.raises(SystemExit, match="has not finished"):
         main(["test", str(run)])
+    processes.succeed(command, ranks)
+
+
+def test_a_run_killed_while_it_encodes_goes_on_to_the_same_weights(toy_clip, tmp_path, monkeypatch):
+    photos = toys.write_images(tmp_path / "photos", ["cat", "dog"], 100)
+    whole, broken = (toys.fit_arguments(photos, name, f"--model.encoder.model={toy_clip}") for name in "ab")
+    processes.succeed(whole)
+    monkeypatch.setenv("CL_LIGHTNING_CACHE", "cold")
+    fault = ("cl_lightning.clip.cache:FeatureCache.put", 5, partial(signal.raise_signal, signal.SIGKILL))
+    assert processes.run(broken, faults={0: fault})[0].status == -signal.SIGKILL
+    assert "/149 " in processes.succeed(broken)[0].err  # the prompts and three batches of 17 were kept
+    torch.testing.assert_close(toys.weights_of(Path("a")), toys.weights_of(Path("b")), rtol=0, atol=0)
+
+
+def test_ctrl_c_reaches_a_program_that_runs_a_verb(features, run, monkeypatch):
+    monkeypatch.setattr(TaskModule, "training_step", lambda module, batch: signal.raise_signal(signal.SIGINT))
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        verbs.fit(config.load(["base/hdsd"]), "", [f"--data.root={features}", f"--run_dir={run}"])
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
 
 
 def test_costly_saves_are_skipped_but_never_the_last(features, run, monkeypatch):
@@ -147,17 +181,3 @@ def test_a_run_of_each_format_version_still_opens(version, tmp_path):
     stored = shutil.copytree(STORED / version, tmp_path / "stored")
     metrics = verbs.test(stored / "run", [f"--data.root={features}" for features in stored.glob("features")])
     assert metrics.matrix[-1] == toys.results_of(stored / "run")["accuracy_matrix"][-1]
-
-
-def test_two_ranks_learn_what_one_does(tmp_path):
-    root = toys.write_features(
-        tmp_path / "features", train=[16, 17] * 3, test=[1, 0, 5, 2, 7, 4]
-    )  # leaves empty shards
-    flags = ["--mechanisms.pairs=cl_lightning.callbacks.HardPairs", "--mechanisms.pairs.distance=1.4"]
-    one = toys.fit(root, tmp_path / "one", *flags)
-    command = [sys.executable, "-m", "cl_lightning", *toys.fit_arguments(root, tmp_path / "two", *flags)]
-    subprocess.run([*command, "--trainer.devices=2"], check=True, timeout=300)
-    two = toys.results_of(tmp_path / "two")
-    assert (two["provenance"]["hardware"]["ranks"], two["test_counts"]) == (2, [1, 7, 11])
-    assert two["accuracy_matrix"] == one["accuracy_matrix"]
-    torch.testing.assert_close(toys.weights_of(tmp_path / "two"), toys.weights_of(tmp_path / "one"), atol=1e-4, rtol=0)

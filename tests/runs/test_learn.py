@@ -145,7 +145,9 @@ def test_hdsd_grows_a_component_and_merges_a_known_classs_gaussian(tmp_path, run
     both = read_features(first).train + read_features(second).train
     replay = state_of("more", "GaussianReplay")
     assert replay["counts"] == [27] * 4 + [14]
-    torch.testing.assert_close((replay["means"][1], replay["factors"][1]), fit_gaussian(both.items[both.labels == 1]))
+    torch.testing.assert_close(
+        (replay["means"][1], replay["factors"][1]), fit_gaussian(both.features()[both.labels == 1])
+    )
 
 
 @pytest.mark.parametrize("overlay", toys.VIM_OVERLAYS)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import toys
+from lightning import Trainer
 from safetensors.torch import load_file
 
 from cl_lightning.errors import InputError
@@ -80,10 +81,33 @@ def test_loss_terms_are_added_to_the_cross_entropy(features):
     assert module.losses["total"].item() == pytest.approx(constant.expected)
 
 
-def test_a_loss_that_is_not_finite_stops_the_run(features):
-    class Poison(Mechanism):
-        def loss(self, module, step):
-            return {"poison": torch.tensor(float("nan") if module.task == 1 else 0.0)}
+class Poison(Mechanism):
+    """Spoils one thing, once, in the second task."""
 
-    with pytest.raises(InputError, match="nan in epoch 1 of task 2"):
-        toys.train(features, Poison())
+    def __init__(self, what):
+        self.what = what
+
+    def loss(self, module, step):
+        is_due = self.what == "loss" and module.global_step == 6  # not the epoch's last step, and with no gradient
+        return {"poison": torch.tensor(torch.nan if is_due else 0.0)}
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        if self.what == "weight" and module.global_step == 8:  # the epoch's last step
+            module.fmm.general.grad[0, 0] = torch.nan
+
+    def on_task_end(self, module):
+        if self.what == "logit" and module.task == 1:
+            module.fmm.general[0, 0] = torch.nan
+
+
+@pytest.mark.parametrize(("what", "epoch"), [("loss", 1), ("weight", 1), ("logit", 2)])
+def test_a_number_that_is_not_finite_stops_the_run(features, what, epoch):
+    with pytest.raises(InputError, match=f"{what} is nan in epoch {epoch} of task 2"):
+        toys.train(features, Poison(what))
+
+
+def test_the_internals_that_a_run_replaces_are_there():
+    trainer = Trainer(devices=2, **toys.QUIET)
+    assert callable(trainer._signal_connector.register_signal_handlers)
+    assert callable(trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor)
+    assert trainer.strategy._timeout.total_seconds() == 1800

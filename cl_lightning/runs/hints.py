@@ -1,0 +1,67 @@
+"""Turns jsonargparse's errors into one line that names the setting, its file and the nearest match."""
+
+import inspect
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from difflib import get_close_matches
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any, get_args
+
+from cl_lightning.runs.config import Settings, flatten
+
+UNKNOWN = (
+    r"(?:unrecognized arguments|ambiguous option): --([\w.-]+)",
+    r"Option '(.*)' is not accepted",
+    r"Group '(.*)' does not accept option '(.*)'",
+)
+SCAFFOLDING = "Parser key|Does not validate|Subtypes:|Errors:|Problem with given|Given value|.*'NoneType'"
+
+
+def _keys_below(key: str, kind: Any) -> Iterator[str]:
+    """Yield the flags of a class's arguments, and of those that are classes of this package in turn."""
+    for name, parameter in inspect.signature(kind).parameters.items():
+        yield f"{key}.{name}"
+        for each in (parameter.annotation, *get_args(parameter.annotation)):
+            if inspect.isclass(each) and each.__module__.startswith("cl_lightning."):
+                yield from _keys_below(f"{key}.{name}", each)
+
+
+def _known_keys(settings: Settings, flags: Iterable[str]) -> set[str]:
+    keys = {flag.removeprefix("--") for flag in flags if not flag.endswith(("+", ".help"))} | {"extends"}
+    for key, path in flatten(settings).items():
+        with suppress(ImportError, AttributeError, ValueError, TypeError):
+            if key.endswith(".class_path"):
+                keys.update(_keys_below(key.removesuffix(".class_path"), resolve_name(path)))
+    return keys
+
+
+def nearest(key: str, known: set[str]) -> str | None:
+    """Prefer a like name in the same group, then the same name in another group, then a like group.
+
+    >>> [nearest(key, {"data.increment", "model.lr"}) for key in ("data.incremnt", "lr", "modle.lr", "data.x")]
+    ['data.increment', 'model.lr', 'model.lr', None]
+    """
+    group, _, name = key.rpartition(".")
+    siblings = {each.rpartition(".")[2]: each for each in known if each.rpartition(".")[0] == group}
+    found = [siblings[each] for each in get_close_matches(name, siblings)]
+    found += get_close_matches(key, [each for each in known if each.rpartition(".")[2] == name], cutoff=0)
+    found += sorted(each for sibling, each in siblings.items() if sibling.startswith(name))
+    return next(iter(found), None)
+
+
+def explain(message: str, settings: Settings, files: dict[str, Path], flags: Iterable[str]) -> str:
+    """`message` is a tree of every type that jsonargparse tried. `files` tells which config gave each key."""
+    path = re.findall(r'Parser key "(.*)":', message)
+    unknown = next(filter(None, (re.search(pattern, message) for pattern in UNKNOWN)), None)
+    key = ".".join([*path, *(unknown.groups() if unknown else ())]).replace("init_args.", "")
+    place = next((f" in {file}" for name, file in files.items() if name in (key, f"{key}.class_path")), "")
+    if unknown:
+        match = nearest(key, _known_keys(settings, flags) - {key})
+        kind = flatten(settings).get(f"{key.rpartition('.')[0]}.class_path")
+        start = f"{kind.rpartition('.')[2]} has" if kind else "There is"
+        return f"{start} no setting {key}{place and f', which is{place}'}." + f" Did you mean {match}?" * bool(match)
+    lines = (line.lstrip(" -") for line in message.splitlines())
+    causes = "; ".join(dict.fromkeys(line for line in lines if not re.match(SCAFFOLDING, line)))
+    return f"bad setting {key}{place}".strip() + f": {causes}"

@@ -1,0 +1,139 @@
+"""Each mistake gets one line, before any image is encoded or any step is taken, and leaves no run folder."""
+
+import struct
+import zlib
+from pathlib import Path
+
+import processes
+import pytest
+import torch
+import toys
+from PIL import Image
+
+from cl_lightning.cli import main
+from cl_lightning.clip.tower import Tower
+from cl_lightning.data.images import decode
+from cl_lightning.tasks import TaskModule
+
+PHOTOS = "--config base/hdsd --data.root photos"
+MISTAKES = {
+    "--config base/hdsd": "Pass --data.root",
+    "--config base/hdsd --data.root absent": "absent is not a folder",
+    "--config base/hdsd --data.root photos/train/cat": "holds no class folders",
+    "--config cifar100_b0inc10 --data.root photos": "lacks 100 of the 100 classes",
+    "--config digts.yaml": "Did you mean digits.yaml?",
+    "--config typo.yaml": "typo.yaml. Did you mean mechanisms.fusion.quantile?",
+    "--config digits --data.incremnt 3": "no setting data.incremnt. Did you mean data.increment?",
+    "--config digits --model.epoch 3": "Did you mean model.epochs?",
+    "--config digits --model.encoder.pretraned=x": "Did you mean model.encoder.pretrained?",
+    "--config digits --trainer.device=2": "Did you mean trainer.devices?",
+    "--config digits --increment=3": "Did you mean data.increment?",
+    "--config digits --mechanisms.fusoin.quantile=1": "Did you mean mechanisms.fusion.quantile?",
+    "--config vim_digits --model.augmentation.flp=1": "Did you mean model.augmentation.flip?",
+    f"{PHOTOS} --data.class_order=[cat,cat]": "repeated: 'cat'; missing: 'dog'",
+    f"{PHOTOS} --data.class_order=order.txt": "order.txt must list each of the 2 classes once (unknown: 'cow'",
+    f"{PHOTOS} --data.class_order=natrual": "cannot read",
+    "--config base/hdsd --data.root more_in_test": "train lacks: 'dog'",
+    "--config base/hdsd --data.root more_in_train": "test lacks: 'dog'",
+    "--config base/hdsd --data.root empty": "no training images of 'dog'",
+    "--config base/hdsd --data.root features --model.encoder.model ViT-B-32": "come from another encoder",
+    "--config digits --config inf_ssm": "an overlay for another backbone?",
+    "--config vim_digits --config deep_head": "VimModule has no setting model.alphas",
+    "--config vim_digits --mechanisms.head DeepHead": "DeepHead works on a ClipModule, not a VimModule",
+    f"{PHOTOS} --mechanisms.ewc Ewc": "Ewc works on a VimModule, not a ClipModule",
+}
+
+
+@pytest.fixture
+def _mistakes(monkeypatch):
+    toys.write_images(Path("photos"), ["train/cat", "train/dog", "test/cat", "test/dog"], 1)
+    toys.write_images(Path("more_in_test"), ["train/cat", "test/cat", "test/dog"], 1)
+    toys.write_images(Path("more_in_train"), ["train/cat", "train/dog", "test/cat"], 1)
+    (toys.write_images(Path("empty"), ["cat"], 2) / "dog").mkdir()
+    toys.write_features(Path("features"))
+    Path("typo.yaml").write_text("extends: digits\nmechanisms: {fusion: {quantil: 1}}")
+    Path("order.txt").write_text("cat\ncow")
+    monkeypatch.delattr(Tower, "run_over")
+    monkeypatch.setattr(TaskModule, "training_step", lambda module, batch: pytest.fail("it trained"))
+
+
+def refusal(capsys, *arguments):
+    with pytest.raises(SystemExit) as exit:
+        main(arguments)
+    assert (capsys.readouterr().err, len(exit.value.code.splitlines()), Path("runs").exists()) == ("", 1, False)
+    return exit.value.code
+
+
+@pytest.mark.usefixtures("_mistakes")
+@pytest.mark.parametrize("command", MISTAKES)
+def test_a_mistake(command, capsys):
+    assert MISTAKES[command] in refusal(capsys, "fit", *command.split())
+
+
+def test_weights_without_a_network(tmp_path):
+    closed = {"HF_HOME": tmp_path / "hub", "HF_ENDPOINT": f"http://127.0.0.1:{processes.free_port()}"}
+    script = "import time; time.sleep = lambda seconds: None; from cl_lightning.cli import main; main()"
+    done = toys.python("-c", script, "fit", "--config=digits", **closed)
+    assert (done.returncode, len(done.stderr.splitlines())) == (1, 1)
+    assert "Without a network, pass a file as --model.encoder.pretrained" in done.stderr
+
+
+@pytest.mark.parametrize("damage", ["cut short", "one bit of a weight", "empty"])
+def test_a_damaged_checkpoint_is_refused_and_kept(damage, features, run, capsys):
+    toys.fit(features, run)
+    content = bytearray((run / "last.ckpt").read_bytes())
+    content[content.index(toys.weights_of(run)["fmm.general"].numpy().tobytes())] ^= damage.startswith("one")
+    (run / "last.ckpt").write_bytes(content := content[: {"cut short": -500, "empty": 0}.get(damage)])
+    capsys.readouterr()
+    for arguments in (toys.fit_arguments(features, run), ["test", str(run)], ["export", str(run), "--out=model"]):
+        assert "last.ckpt is not a checkpoint of cl-lightning, or is damaged" in refusal(capsys, *arguments)
+    assert (run / "last.ckpt").read_bytes() == content
+
+
+def png_header(width, height):
+    """A file that states its size and holds no pixels, so that only a refusal before decoding can name the size."""
+    chunks = [b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 0, 0, 0, 0), b"IDAT"]
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(c) - 4) + c + zlib.crc32(c).to_bytes(4) for c in chunks
+    )
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize(
+    ("size", "message"),
+    [((2**14, 2**13 + 1), "16,384 × 8,193 pixels"), ((10**5, 10**5), "134,217,728"), ((2, 2001), "1,000 to 1")],
+)
+def test_an_image_past_the_limits_is_refused_by_its_header(size, message, toy_clip, run):
+    (toys.write_images(Path("photos"), ["cat", "dog"], 2) / "cat" / "big.png").write_bytes(png_header(*size))
+    with pytest.raises(SystemExit, match=f"big.png: .*{message}"):
+        toys.fit("photos", run, f"--model.encoder.model={toy_clip}")
+
+
+def test_an_image_at_the_limit_is_read():
+    Image.new("L", (2, 2000)).save("strip.png")
+    assert decode(Path("strip.png").read_bytes()).size == (2, 2000)
+
+
+@pytest.mark.parametrize(("classes", "configs", "limit"), [(10_001, [], "10,000"), (2001, ["deep_head"], "2,000")])
+def test_too_many_classes_are_refused(classes, configs, limit, capsys):
+    root = toys.write_features(Path("features"), classes, train=1, test=1)
+    message = refusal(capsys, *toys.fit_arguments(root, "runs/many", "--data.increment=null", configs=configs))
+    assert f"There are {classes:,} classes" in message
+    assert limit in message
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_text_files_as_windows_saves_them_give_the_same_run(encoding, toy_clip):
+    photos = toys.write_images(Path("photos"), ["cat", "crème brûlée", "007"], 3)
+    listed = [[f"{folder.name}/{n}.jpg" for folder in photos.iterdir() for n in numbers] for numbers in ((0, 2), (1,))]
+    files = {
+        "own.yaml": ["data:", "  split_file: split.txt", "  class_order: order.txt", "model:", "  lr: 0.01"],
+        "split.txt": ["train", *listed[0], "test", *listed[1]],
+        "order.txt": ["crème brûlée", "007", "cat"],
+    }
+    for run, (end, its_encoding) in {"clean": ("\n", "utf-8"), "messy": (" \t\r\n \r\n  ", encoding)}.items():
+        for name, lines in files.items():
+            Path(name).write_bytes(end.join(["", *lines, ""]).encode(its_encoding))
+        results = toys.fit(photos, Path(run), f"--model.encoder.model={toy_clip}", configs=["own.yaml"])
+        assert (results["classes"], results["test_counts"]) == (files["order.txt"], [2, 1])
+    torch.testing.assert_close(toys.weights_of(Path("messy")), toys.weights_of(Path("clean")), rtol=0, atol=0)

@@ -1,0 +1,92 @@
+"""Every bundled method, at toy size and in real processes: on one rank and two, and killed on its way."""
+
+import signal
+from functools import partial
+
+import processes
+import pytest
+import torch
+import toys
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+METHODS = ["base/hdsd.yaml", *toys.CLIP_OVERLAYS, *toys.VIM_OVERLAYS]
+STEP = "cl_lightning.tasks:TaskModule.training_step"
+FUSION = "cl_lightning.tasks:TaskModule._follow_rank_0"  # as a task has begun, and as it has ended
+SCORING = "cl_lightning.tasks:TaskModule.validation_step"
+SAVING = "os:fsync"
+
+
+@pytest.fixture(scope="module")
+def blobs(tmp_path_factory):
+    """A task's last batch and its test images leave a rank nothing."""
+    return toys.write_features(tmp_path_factory.mktemp("blobs"), train=[16, 17] * 3, test=[1, 0, 5, 2, 7, 4])
+
+
+@pytest.fixture(scope="module")
+def command(blobs):
+    def arguments(method, run):
+        if method in toys.VIM_OVERLAYS:
+            return toys.vim_arguments(run, *toys.PROTOCOL, "--data.batch_size=7", configs=[method])
+        pairs = ["--mechanisms.hard_pairs.distance=1.4"] * (method == "rapf.yaml")
+        return toys.fit_arguments(blobs, run, "--model.milestones=[1,2]", *pairs, configs=[method])
+
+    return arguments
+
+
+@pytest.fixture(scope="module", params=METHODS)
+def undisturbed(request, command, tmp_path_factory):
+    processes.succeed(command(request.param, run := tmp_path_factory.mktemp("whole") / "run"))
+    return request.param, run
+
+
+def kill(at, nth, number):
+    return {0: (at, nth, partial(signal.raise_signal, number))}
+
+
+def stored(run):
+    """All that a run has learnt and logged."""
+    checkpoint, events = torch.load(run / "last.ckpt"), EventAccumulator(str(run)).Reload()
+    scalars = {tag: [(event.step, event.value) for event in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
+    parts = {key: checkpoint.get(key) for key in ("state_dict", "callbacks", "optimizer_states", "head")}
+    return processes.checksum(parts), toys.results_of(run)["accuracy_matrix"], scalars
+
+
+def test_two_ranks_learn_what_one_does(undisturbed, command, run):
+    method, alone = undisturbed
+    processes.succeed(command(method, run), ranks=2)
+    one, two = toys.results_of(alone), toys.results_of(run)
+    assert (two["provenance"]["hardware"]["ranks"], two["test_counts"]) == (2, one["test_counts"])
+    assert (two["accuracy_matrix"], two["provenance"]["exemplars"]) == (
+        one["accuracy_matrix"],
+        one["provenance"]["exemplars"],
+    )
+    learnt = [
+        toys.weights_of(each) | torch.load(each / "last.ckpt").get("head", {}).get("tensors", {})
+        for each in (alone, run)
+    ]
+    for name, weight in learnt[0].items():  # not the largest gap: Adam magnifies the rounding of a gradient near zero
+        assert (weight - learnt[1][name]).abs().quantile(0.9) < 1e-4, name
+
+
+def test_a_killed_run_goes_on_to_the_last_bit(undisturbed, command, run):
+    method, whole = undisturbed
+    kills = [(SAVING, 3, signal.SIGKILL), (SCORING, 2, signal.SIGTERM), (FUSION, 2, signal.SIGKILL)]
+    for at, nth, number in [*kills, (STEP, 2, signal.SIGINT)]:
+        (ended,) = processes.run(command(method, run), faults=kill(at, nth, number))
+        assert ended.status == -number, ended.err
+        assert ended.err.endswith("interrupted. The same command goes on.\n") == (number != signal.SIGKILL)
+    assert 0 < torch.load(run / "last.ckpt")["global_step"] < torch.load(whole / "last.ckpt")["global_step"]
+    processes.succeed(command(method, run))
+    assert stored(run) == stored(whole)
+    assert not [*run.glob(".*.partial")]
+
+
+@pytest.mark.parametrize("method", ["base/hdsd.yaml", "xder.yaml"])
+def test_three_ranks_go_on_to_the_last_bit_when_one_is_killed(method, command, tmp_path):
+    processes.succeed(command(method, tmp_path / "whole"), ranks=3)
+    ended = processes.run(command(method, tmp_path / "broken"), 3, {1: kill(STEP, 10, signal.SIGKILL)[0]})
+    assert [each.status for each in ended] == [1, -signal.SIGKILL, 1]
+    assert ended[0].err.splitlines()[-1].startswith("cl-lightning: Another rank has stopped.")
+    assert not any("Traceback" in each.err for each in ended)
+    processes.succeed(command(method, tmp_path / "broken"), ranks=3)
+    assert stored(tmp_path / "broken") == stored(tmp_path / "whole")
