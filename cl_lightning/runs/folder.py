@@ -18,13 +18,12 @@ from cl_lightning.files import claiming, read_text, replacing
 from cl_lightning.runs import results
 from cl_lightning.runs.checkpoint import CHECKPOINT, read_checkpoint, write_checkpoint
 from cl_lightning.runs.config import Settings
+from cl_lightning.runs.pace import Pace
 from cl_lightning.runs.sameness import OTHER_IMAGES, SameWeights, change_since, differences
 from cl_lightning.runs.stored import is_export
 from cl_lightning.tasks import Mechanism, TaskModule, loop
 from cl_lightning.tasks.ranks import Ranks
 
-SAVE_EVERY_SECONDS = 60.0
-WORK_PER_SAVE = 30  # a checkpoint grows with the classes, so its cost is held to a share of the run
 CONFIG_HEADER = "# The resolved settings of this run.\n"
 
 
@@ -39,13 +38,12 @@ class CheckpointIO(TorchCheckpointIO):
 
 
 class RunFolder(Mechanism[TaskModule]):
-    """Saves after each task and, within one, about once a minute, as far as that is cheap. Only rank 0 writes."""
+    """Checks that the folder holds no other run, and saves this one in it. Only rank 0 writes."""
 
     def __init__(self, path: Path, settings: Settings, metrics: TaskMetrics, started: float) -> None:
         self.path, self.settings, self.metrics = path, settings, metrics
         self.results: results.Results = {}  # as of the last checkpoint
-        self._started = self._saved_at = started
-        self._save_took = 0.0
+        self._started, self._pace = started, Pace(started)
         self.step = 0  # of the checkpoint that the run goes on from
         self._images: dict[str, torch.Tensor] = {}  # their fingerprints
 
@@ -113,14 +111,11 @@ class RunFolder(Mechanism[TaskModule]):
         self._write("config.yaml", CONFIG_HEADER + yaml.safe_dump(self.settings, sort_keys=False, allow_unicode=True))
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        tasks_done, since = len(self.metrics.matrix), time.monotonic() - self._saved_at
-        pause = max(WORK_PER_SAVE * self._save_took, 0 if tasks_done > self._module.task else SAVE_EVERY_SECONDS)
-        if trainer.strategy.broadcast(since >= pause) or tasks_done == len(self._module.scenario):
-            started = time.monotonic()
-            with self._module.ranks.together():
+        module, tasks_done = self._module, len(self.metrics.matrix)
+        is_due = self._pace.is_due(module.new_labels.stop, is_task_end=tasks_done > module.task)
+        if module.ranks.gathered(is_due)[0] or tasks_done == len(module.scenario):
+            with self._pace.saving(module.new_labels.stop), module.ranks.together():
                 trainer.strategy.save_checkpoint(loop.checkpoint_of(trainer), self.path / CHECKPOINT)
-            self._saved_at = time.monotonic()
-            self._save_took = self._saved_at - started
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint.update(self._images, settings=self.settings, learnt_before=self._module.data.learnt_before)
