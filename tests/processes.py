@@ -53,7 +53,7 @@ def _before(target, nth, action):
 
 def checksum(value):
     if isinstance(value, torch.Tensor):
-        return zlib.crc32(value.detach().contiguous().numpy().tobytes())
+        return zlib.crc32(value.detach().cpu().contiguous().numpy().tobytes())
     if isinstance(value, dict | list | tuple):
         return [checksum(each) for each in (value.values() if isinstance(value, dict) else value)]
     return value

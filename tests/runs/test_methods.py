@@ -9,6 +9,8 @@ import torch
 import toys
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from cl_lightning.cli import main
+
 METHODS = ["base/hdsd.yaml", *toys.CLIP_OVERLAYS, *toys.VIM_OVERLAYS]
 STEP = "cl_lightning.tasks:TaskModule.training_step"
 FUSION = "cl_lightning.tasks:TaskModule._follow_rank_0"  # as a task has begun, and as it has ended
@@ -90,3 +92,10 @@ def test_three_ranks_go_on_to_the_last_bit_when_one_is_killed(method, command, t
     assert not any("Traceback" in each.err for each in ended)
     processes.succeed(command(method, tmp_path / "broken"), ranks=3)
     assert stored(tmp_path / "broken") == stored(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_it_learns_in_bfloat16(method, command, run, device):
+    main([*command(method, run), "--trainer.precision=bf16-mixed", f"--trainer.accelerator={device.type}"])
+    assert len(toys.results_of(run)["accuracy_matrix"]) == 3
+    assert all(weight.isfinite().all() for weight in toys.weights_of(run).values())

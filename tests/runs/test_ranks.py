@@ -85,6 +85,14 @@ def test_ranks_that_the_command_started_end_when_it_is_killed(features, run):
     assert "Traceback" not in process.communicate(timeout=30)[1]  # which waits for all that hold the pipe
 
 
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_two_gpus_end_each_task_with_the_same_state(precision, photos, toy_clip):
+    clip = toys.fit_arguments(photos, "clip", f"--model.encoder.model={toy_clip}")
+    for command in (clip, toys.vim_arguments("vim", configs=["xder", "ewc", "inf_ssm"])):
+        processes.succeed([*command, "--trainer.accelerator=cuda", f"--trainer.precision={precision}"], ranks=2)
+
+
 def as_srun(rank, ranks):
     """`srun -n RANKS`, in a batch script."""
     numbers = {"NTASKS": ranks, "NNODES": 1, "NODEID": 0, "PROCID": rank, "LOCALID": rank, "JOB_ID": 7, "STEP_ID": 0}

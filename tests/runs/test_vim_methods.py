@@ -25,11 +25,3 @@ def test_a_finished_run_is_scored_again(method, run, capsys):
     results = toys.fit_vim(run, configs=[method])
     main(["test", str(run)])
     assert f"Last {results['last']:.2f}   AA {results['aa']:.2f}   (on" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("configs", [["xder", "mas", "inf_ssm_plus"], ["si", "lucir", "lwf_abc"], ["er", "ewc"]])
-def test_mixed_precision_trains(configs, run, device):
-    toys.fit_vim(
-        run, *toys.PROTOCOL, "--trainer.precision=bf16-mixed", f"--trainer.accelerator={device.type}", configs=configs
-    )
-    assert all(weight.isfinite().all() for weight in toys.weights_of(run).values())
