@@ -2,6 +2,7 @@
 
 python benchmarks/deep_head.py cifar CIFAR100_IMAGES
 python benchmarks/deep_head.py few FOLDER_WITH_TRAIN_AND_VAL
+python benchmarks/deep_head.py many CIFAR100_IMAGES
 """
 
 import multiprocessing
@@ -17,6 +18,7 @@ from studies import folder_of, run, spread
 from tabulate import tabulate
 from torchmetrics.functional.classification import multiclass_calibration_error
 
+from cl_lightning.clip import head_fit, simulation
 from cl_lightning.runs.checkpoint import read_finished
 from cl_lightning.tasks import Mechanism
 
@@ -70,6 +72,18 @@ def cifar(root: Path, out: Path = Path("runs/deep_head"), jobs: int = os.cpu_cou
     print(tabulate(table, ["", "Avg", "Last", "ECE", "MB"], tablefmt="github"))
 
 
+def many(root: Path, out: Path = Path("runs/many")):
+    """Imitate the fit for 1,000 classes with 100, on held-out training images."""
+    words, table = "cifar100_b0inc10 deep_head --data.increment=null --data.validation_share=0.2", []
+    tenfold = {"DRAWS": head_fit.DRAWS // 10, "DECAY": head_fit.DECAY * 10, "FREE_CLASSES": head_fit.FREE_CLASSES // 10}
+    for name, constants in (("100", {}), ("1,000", tenfold | {"MOST_AXES": simulation.MOST_AXES // 10})):
+        vars(head_fit).update(constants)
+        simulation.MOST_AXES = head_fit.MOST_AXES
+        results = scored(words, 0, root, out / name)
+        table.append([name, results["last"], results["ece"]])
+    print(tabulate(table, ["As for classes", "Last", "ECE"], tablefmt="github", floatfmt=".1f"))
+
+
 def linked(root: Path, folder: Path, train: slice, val: slice) -> Path:
     """Make a data set of links to some of each class's images, in the order of their names."""
     for split, some in (("train", train), ("val", val)):
@@ -97,4 +111,4 @@ def few(root: Path, out: Path = Path("runs/few"), most: int = 40, scored_images:
 
 
 if __name__ == "__main__":
-    auto_cli([cifar, few])
+    auto_cli([cifar, few, many])

@@ -5,6 +5,7 @@ python benchmarks/kills.py [--kills 50] [--seed 0]
 
 import itertools
 import json
+import logging
 import os
 import random
 import shutil
@@ -15,7 +16,7 @@ import time
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkdtemp
 
 import torch
 from jsonargparse import auto_cli
@@ -69,12 +70,13 @@ def phase(folder: Path, pid: int) -> str:
     return next((name for pattern, name in marks.items() if any(folder.glob(pattern))), "starting")
 
 
-def outcome(folder: Path) -> tuple:
+def outcome(folder: Path) -> dict:
     checkpoint, events = torch.load(folder / "run/last.ckpt"), EventAccumulator(str(folder / "run")).Reload()
     scalars = {tag: [(each.step, each.value) for each in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
     results = json.loads((folder / "run/results.json").read_text())
     del results["provenance"]["seconds"]
-    return plain([checkpoint.get(key) for key in ("state_dict", "callbacks", "head")]), results, scalars
+    state = {key: plain(checkpoint.get(key)) for key in ("state_dict", "callbacks", "head")}
+    return state | {"results": results, "curves": scalars}
 
 
 def plain(value: object) -> object:
@@ -96,7 +98,7 @@ def stress(job: str, kills: int, scratch: Path, draw: random.Random) -> list:
             (broken / "run/.last.ckpt.partial").unlink(missing_ok=True)  # or it would pass for the next save
             process = start(job, broken)
             if phases.total() < kills and attempt < 5:
-                wait_for(process, "", broken, draw.uniform(0.8 * imports, imports + 0.6 * work))
+                wait_for(process, "", broken, draw.uniform(0.8 * imports, imports + 0.5 * work))
                 if draw.random() < 0.25:  # a save is too short to be hit by chance
                     wait_for(process, "run/.last.ckpt.partial", broken, work)
                 with suppress(ProcessLookupError):
@@ -105,16 +107,22 @@ def stress(job: str, kills: int, scratch: Path, draw: random.Random) -> list:
             if process.returncode == 0:
                 break
             phases[phase(broken, process.pid)] += 1
-        runs, same = runs + 1, same + (outcome(broken) == expected)
+        if odd := [key for key, value in outcome(broken).items() if value != expected[key]]:
+            print(
+                f"{job} differs in {odd}: see {shutil.copytree(scratch, mkdtemp(), dirs_exist_ok=True)}",
+                file=sys.stderr,
+            )
+        runs, same = runs + 1, same + (not odd)
         shutil.rmtree(broken)
     return [job, phases.total(), ", ".join(f"{n} {name}" for name, n in phases.most_common()), runs, same]
 
 
-def main(kills: int = 50, seed: int = 0) -> None:
-    rows = []
-    for job in JOBS:
+def main(kills: int = 50, seed: int = 0, jobs: list[str] | None = None) -> None:
+    logging.getLogger("tensorboard").setLevel(logging.ERROR)  # which notes each resume
+    rows, jobs = [], jobs or list(JOBS)
+    for job in jobs:
         with TemporaryDirectory() as scratch:
-            rows.append(stress(job, -(-kills // len(JOBS)), Path(scratch), random.Random(f"{seed} {job}")))
+            rows.append(stress(job, -(-kills // len(jobs)), Path(scratch), random.Random(f"{seed} {job}")))
         print(*rows[-1], sep=" | ", file=sys.stderr)
     print(tabulate(rows, ["", "Kills", "While", "Runs", "Identical"], tablefmt="github"))
     sys.exit(any(row[-1] != row[-2] for row in rows))

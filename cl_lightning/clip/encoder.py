@@ -98,5 +98,6 @@ class ClipEncoder:
         self, images: Sequence[ImageRef], keys: Sequence[bytes], outputs: Sequence[str], ranks: Ranks
     ) -> tuple[Tensor, dict[str, int]]:
         """Return the outputs side by side, and their widths. Each rank reads or encodes its share of the rows."""
+        ranks.demand_same("weights of CLIP", self.weights.fingerprint)
         caches = {name: FeatureCache(self.weights.fingerprint, self.precision, name) for name in outputs}
         return feature_table(images, keys, caches, partial(self.tower, ranks.device), ranks)

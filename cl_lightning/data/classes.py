@@ -72,6 +72,8 @@ def learning_order(classes: list[str], class_order: list[int] | list[str] | int 
     if isinstance(class_order, int):
         return sorted(labels, key=lambda label: stable_hash(class_order, classes[label]))
     if isinstance(class_order, Path):
+        if not class_order.exists():
+            raise InputError(f"--data.class_order {class_order} is no file, [list] or seed, nor `natural`.")
         given = [canonical(line.strip()) for line in read_text(class_order).split("\n") if line]
         what, are_numbers = f"--data.class_order {class_order}", all(entry.isdecimal() for entry in given)
     else:

@@ -222,20 +222,24 @@ class TaskDataModule(LightningDataModule):
         is_spare = self.scored_on == "held-out"
         return self._subset("scored", range(len(self.scenario.classes) * is_spare))
 
+    def _coming_task(self) -> int:
+        """Lightning may ask for either loader before the module has entered the epoch's task."""
+        return self._module.schedule.task_of(loop.epoch_index(self._module.trainer))
+
     def train_dataloader(self) -> Iterable[Batch]:
-        module = self._module  # which enters a new task only after this call
-        rows = self._subset("train", self._taught_in(module.schedule.task_of(loop.epoch_index(module.trainer)))).rows
-        rows = rows[torch.randperm(len(rows), generator=module.generator("shuffle"))]
-        return self._batches(module.augmented(self._inputs), rows, self.batch_size)
+        rows = self._subset("train", self._taught_in(self._coming_task())).rows
+        rows = rows[torch.randperm(len(rows), generator=self._module.generator("shuffle"))]
+        return self._batches(self._module.augmented(self._inputs), rows, self.batch_size)
 
     def val_dataloader(self) -> Iterable[Batch]:
-        rows = self._subset("scored", range(self._module.new_labels.stop)).rows
-        return self._batches(
-            self._inputs, rows, FEATURES_BATCH if isinstance(self._inputs, Tensor) else self.batch_size
-        )
+        return self._scoring(self.scenario.labels(self._coming_task()).stop)
 
     def test_dataloader(self) -> Iterable[Batch]:
-        return self.val_dataloader()
+        return self._scoring(len(self.scenario.classes))
+
+    def _scoring(self, classes: int) -> Iterable[Batch]:
+        size = FEATURES_BATCH if isinstance(self._inputs, Tensor) else self.batch_size
+        return self._batches(self._inputs, self._subset("scored", range(classes)).rows, size)
 
     def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
         return Batch(batch.inputs.to(device), batch.labels.to(device), batch.share)  # quicker than the generic walk

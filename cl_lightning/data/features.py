@@ -71,6 +71,12 @@ def _read_split(path: Path) -> tuple[Samples, list[str], FeatureOrigin]:
     for name, shape in shapes.items():
         if len(shape) != 2 or list(labels.shape) != shape[:1]:
             raise InputError(f"{path} has {name} of shape {shape} for {list(labels.shape)} labels.")
+    if ids is not None and (ids.shape, ids.dtype) != (labels.shape, torch.long):
+        raise InputError(f"{path} must have one 64-bit integer in `ids` for each label.")
+    if not isinstance(classes, list) or not all(isinstance(name, str) for name in classes):
+        raise InputError(f"{path} must name its `classes`, in a JSON list of strings.")
+    if not all(text.isfinite().all() for text in texts.values()):
+        raise InputError(f"{path} has features of prompts that are not finite.")
     if ((labels < 0) | (labels >= len(classes))).any():
         raise InputError(f"{path} has labels outside its {len(classes)} classes.")
     widths = {name: shape[1] for name, shape in shapes.items()}

@@ -42,7 +42,7 @@ def _is_whole(path: Path) -> bool:
 
 def read_checkpoint(path: Path, mmap: bool = False) -> dict[str, Any]:
     """Read tensors and builtins only, so that no file can run code. With `mmap`, a tensor is read when it is used."""
-    with blame(f"cannot read the checkpoint {path}", OSError, EOFError, RuntimeError):
+    with blame(f"cannot read the checkpoint {path}", OSError, EOFError, RuntimeError, ValueError):
         try:
             checkpoint = torch.load(path, "cpu", weights_only=True, mmap=mmap) if _is_whole(path) else None
         except pickle.UnpicklingError:  # whose text advises an unsafe load

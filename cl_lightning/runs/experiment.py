@@ -90,6 +90,8 @@ class Experiment(LightningCLI):
                     f"--trainer.{key} cannot be set: each task must run to its end and be scored and saved. "
                     "For a shorter run, lower --model.epochs or --data.images_per_class."
                 )
+        if self.config.trainer.accumulate_grad_batches < 1:
+            raise InputError("--trainer.accumulate_grad_batches must be at least 1.")
         if self.config.seed_everything is False or self.config.seed_everything not in range(2**32):
             raise InputError("--seed_everything must be a number from 0 to 4294967295.")
         for key in ("root", "split_file", "class_order"):  # so that the run can be used from any folder
@@ -121,6 +123,6 @@ class Experiment(LightningCLI):
         plugins = [CheckpointIO(), *(given if isinstance(given, list) else [given])]
         if not any(isinstance(each, ClusterEnvironment) for each in plugins):
             plugins.append(launch.environment())
-        with blame("bad --trainer setting", ValueError, MisconfigurationException):
+        with blame("bad --trainer setting", ValueError, ImportError, MisconfigurationException):
             callbacks = [*self.mechanisms(), *callbacks, launch.DdpTuning()]
             return self._instantiate_trainer(settings | {"plugins": plugins}, callbacks)

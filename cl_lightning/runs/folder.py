@@ -13,7 +13,7 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.plugins import TorchCheckpointIO
 
 from cl_lightning.callbacks.task_metrics import TaskMetrics
-from cl_lightning.errors import InputError, SharedError, blame, some
+from cl_lightning.errors import InputError, blame, some
 from cl_lightning.files import claiming, read_text, replacing
 from cl_lightning.runs import results
 from cl_lightning.runs.checkpoint import CHECKPOINT, read_checkpoint, write_checkpoint
@@ -56,12 +56,9 @@ class RunFolder(Mechanism[TaskModule]):
                 if ranks.rank == 0:
                     stack.enter_context(claiming(self.path, "--run_dir"))
             with ranks.together():
-                if keys := differences(ranks.gathered(self.settings)[0], self.settings):
-                    raise InputError(f"Ranks 0 and {ranks.rank} were started with other settings of {some(keys, 10)}.")
                 if (self.path / CHECKPOINT).exists():
                     self._resume()
-                if len(set(ranks.gathered(self.step))) > 1:
-                    raise SharedError(f"The nodes do not see the same {self.path / CHECKPOINT}. Copy rank 0's to all.")
+                ranks.demand_same(f"{self.path / CHECKPOINT}. Copy rank 0's to the others", self.step)
             yield self.path / CHECKPOINT if self.results else None
 
     def _refuse_foreign(self) -> None:
@@ -87,9 +84,9 @@ class RunFolder(Mechanism[TaskModule]):
 
     def on_build(self, module: TaskModule) -> None:
         self._module = module
-        seen = module.data.describe()["split_hash"], module.scenario, module.describe().get("sha256")
-        if len(set(module.ranks.gathered(seen))) > 1:
-            raise SharedError("The nodes do not all have the same images, class order and pretrained weights.")
+        began_from = module.describe().get("sha256"), module.inheritance and module.inheritance.sha256
+        module.ranks.demand_same("weights to start from", began_from)
+        module.ranks.demand_same("images and tasks", (module.data.describe()["split_hash"], module.scenario))
         if self.results:
             SameWeights(self.path, self.results).on_build(module)
             self._refuse(change_since(self.results, module))

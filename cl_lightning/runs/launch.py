@@ -18,7 +18,9 @@ from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEn
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch.nn.parallel import DistributedDataParallel
 
-from cl_lightning.errors import InputError, SharedError, blame
+from cl_lightning.errors import InputError, SharedError, blame, some
+from cl_lightning.runs.config import Settings
+from cl_lightning.runs.sameness import differences
 from cl_lightning.tasks import loop
 from cl_lightning.tasks.ranks import Ranks
 
@@ -114,13 +116,16 @@ def _start(trainer: Trainer) -> None:
 
 
 @contextmanager
-def launched(trainer: Trainer) -> Iterator[Ranks]:
+def launched(trainer: Trainer, settings: Settings) -> Iterator[Ranks]:
     """Connect the ranks ahead of the Trainer, so that they can check things together before it runs."""
     loop.leave_signals_alone(trainer)
     _start(trainer)
     on_interrupt = signal.getsignal(signal.SIGINT)
     try:
-        yield Ranks.of(trainer)
+        with (ranks := Ranks.of(trainer)).together():
+            if keys := differences(ranks.gathered(settings)[0], settings):
+                raise InputError(f"Ranks 0 and {ranks.rank} were started with other settings of {some(keys, 10)}.")
+        yield ranks
     except SystemExit as exit:  # Lightning's answer to Ctrl-C, after which it ignores the next
         if not isinstance(exit.__context__, KeyboardInterrupt):
             raise

@@ -9,8 +9,9 @@ from cl_lightning.tasks import Mechanism, TaskModule
 
 # The Trainer's settings that change what is learnt. The others may differ when a run resumes.
 LEARNING = ("precision", "accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm")
-# These may differ too. Images and weights are known by their contents, wherever they have moved.
-FREE = ("data.workers", "data.root", "data.split_file", "model.encoder.model", "model.encoder.pretrained")
+# These may differ too. Images, lists and weights are known by their contents, wherever they have moved.
+PLACES = ("data.root", "data.split_file", "data.class_order", "model.pretrained")
+FREE = (*PLACES, "model.encoder.model", "model.encoder.pretrained", "data.workers")
 OTHER_IMAGES = "began on other data, or its images have changed (data.root, data.split_file)"
 
 

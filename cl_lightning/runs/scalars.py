@@ -1,6 +1,7 @@
 """The scalars that TensorBoard shows."""
 
 from collections.abc import Callable
+from statistics import fmean
 from typing import Any
 
 from lightning import LightningModule, Trainer
@@ -23,10 +24,15 @@ class Scalars(LeanCallback):
         if self.own_logger:
             trainer.logger = self.own_logger()
 
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._step = self._first_step = trainer.global_step
+
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, index: int) -> None:
-        every = trainer.log_every_n_steps  # type: ignore[attr-defined]
-        if (index == 0 and pl_module.epoch == 0) or (every and trainer.global_step % every == 0):
-            losses = {f"loss/{name}": value.item() for name, value in pl_module.losses.items()}
+        step, every = trainer.global_step, trainer.log_every_n_steps  # type: ignore[attr-defined]
+        has_stepped, self._step = step > self._step, step  # not while gradients accumulate
+        if has_stepped and ((step == self._first_step + 1 and pl_module.epoch == 0) or (every and step % every == 0)):
+            parts = pl_module.ranks.gathered({name: value.item() for name, value in pl_module.losses.items()})
+            losses = {f"loss/{name}": fmean(part.get(name, 0) for part in parts) for name in parts[0]}
             rates = {f"lr/group_{n}": group["lr"] for n, group in enumerate(trainer.optimizers[0].param_groups)}
             self._log(trainer, losses | rates | {"task": pl_module.task + 1})
 

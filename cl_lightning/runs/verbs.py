@@ -43,7 +43,7 @@ def _train(experiment: Experiment, path: Path, started: float, *checks: Mechanis
         logger=False if is_own_logger else chosen.logger,
         default_root_dir=chosen.default_root_dir or path,  # under SLURM, Lightning resumes any hpc_*.ckpt in it
     )
-    with launched(trainer) as ranks, folder.claimed(ranks) as checkpoint:
+    with launched(trainer, experiment.resolved) as ranks, folder.claimed(ranks) as checkpoint:
         trainer.fit(experiment.model, datamodule=experiment.datamodule, ckpt_path=checkpoint)
     return folder.results, trainer.is_global_zero
 
@@ -111,7 +111,8 @@ def test(run: Path, flags: Sequence[str]) -> TaskMetrics:
     metrics = TaskMetrics()
     callbacks = [metrics, SameWeights(run, reported)]
     trainer = experiment.make_trainer(callbacks, logger=False, enable_progress_bar=False)
-    with launched(trainer):
+    with launched(trainer, experiment.resolved) as ranks:
+        ranks.demand_same(f"{path}", reported)
         trainer.test(experiment.model, datamodule=data, ckpt_path=path, verbose=False)
     if trainer.is_global_zero:
         print(summaries.comparison(metrics, reported, data.scored_on, is_own))
@@ -127,7 +128,8 @@ def encode(settings: config.Settings, out: Path, flags: Sequence[str]) -> None:
     module = experiment.model
     if not isinstance(module, ClipModule):
         raise InputError(f"Only a frozen encoder's features can be stored, and {type(module).__name__} has none.")
-    with launched(experiment.make_trainer([], logger=False)) as ranks, ExitStack() as stack, ranks.together():
+    trainer = experiment.make_trainer([], logger=False)
+    with launched(trainer, experiment.resolved) as ranks, ExitStack() as stack, ranks.together():
         if ranks.rank == 0:
             stack.enter_context(claiming(out, "--out"))
         if all(path.exists() for path in feature_files(out)):

@@ -42,6 +42,12 @@ class Ranks:
             raise errors[0]
         return values
 
+    def demand_same(self, what: str, value: object) -> None:
+        """Refuse nodes whose own disks or commands gave them different things."""
+        first, *others = self.gathered(value)
+        if any(other != first for other in others):
+            raise SharedError(f"The nodes do not all have the same {what}.")
+
     @contextmanager
     def together(self) -> Iterator[None]:
         """Make bad input on any rank an error on all, so that none is left waiting.

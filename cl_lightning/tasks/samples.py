@@ -99,7 +99,10 @@ class Samples:
         return Samples(labels, torch.cat([self.ids, other.ids]), items, keys if len(keys) == len(items) else ())
 
     def keyed(self, ranks: Ranks = ALONE) -> "Samples":
-        return self if self.keys else replace(self, keys=content_keys(self.items, ranks))
+        if self.keys:
+            return self
+        ranks.demand_same("images", hashlib.sha256((self.ids ^ self.labels).numpy().tobytes()).digest())
+        return replace(self, keys=content_keys(self.items, ranks))
 
     def features(self) -> Tensor:
         """Read items that stand for features."""

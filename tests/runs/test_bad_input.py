@@ -27,12 +27,13 @@ MISTAKES = {
     "--config digits --model.epoch 3": "Did you mean model.epochs?",
     "--config digits --model.encoder.pretraned=x": "Did you mean model.encoder.pretrained?",
     "--config digits --trainer.device=2": "Did you mean trainer.devices?",
+    "--config digits --trainer.accumulate_grad_batches=0": "must be at least 1",
     "--config digits --increment=3": "Did you mean data.increment?",
     "--config digits --mechanisms.fusoin.quantile=1": "Did you mean mechanisms.fusion.quantile?",
     "--config vim_digits --model.augmentation.flp=1": "Did you mean model.augmentation.flip?",
     f"{PHOTOS} --data.class_order=[cat,cat]": "repeated: 'cat'; missing: 'dog'",
     f"{PHOTOS} --data.class_order=order.txt": "order.txt must list each of the 2 classes once (unknown: 'cow'",
-    f"{PHOTOS} --data.class_order=natrual": "cannot read",
+    f"{PHOTOS} --data.class_order=natrual": "is no file, [list] or seed, nor `natural`",
     "--config base/hdsd --data.root more_in_test": "train lacks: 'dog'",
     "--config base/hdsd --data.root more_in_train": "test lacks: 'dog'",
     "--config base/hdsd --data.root empty": "no training images of 'dog'",
@@ -88,6 +89,15 @@ def test_a_damaged_checkpoint_is_refused_and_kept(damage, features, run, capsys)
     for arguments in (toys.fit_arguments(features, run), ["test", str(run)], ["export", str(run), "--out=model"]):
         assert "last.ckpt is not a checkpoint of cl-lightning, or is damaged" in refusal(capsys, *arguments)
     assert (run / "last.ckpt").read_bytes() == content
+
+
+def test_an_image_that_a_loader_process_no_longer_finds(run):
+    photos = toys.write_images(Path("photos"), ["cat", "dog"], 3)
+    toys.photograph(0, (60, 60)).save(large := photos / "cat" / "large.jpg")
+    command = toys.vim_arguments(run, f"--data.root={photos}", "--data.benchmark=null", "--data.workers=1")
+    (ended,) = processes.run(command, faults={0: ("cl_lightning.vim:VimModule.on_fit_start", 1, large.unlink)})
+    assert "Traceback" not in ended.err
+    assert f"cl-lightning: cannot read {large.absolute()} any more" in ended.err
 
 
 def png_header(width, height):

@@ -10,6 +10,7 @@ import toys
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from cl_lightning.cli import main
+from cl_lightning.runs import config
 
 METHODS = ["base/hdsd.yaml", *toys.CLIP_OVERLAYS, *toys.VIM_OVERLAYS]
 STEP = "cl_lightning.tasks:TaskModule.training_step"
@@ -30,7 +31,9 @@ def command(blobs):
         if method in toys.VIM_OVERLAYS:
             return toys.vim_arguments(run, *toys.PROTOCOL, "--data.batch_size=7", configs=[method])
         pairs = ["--mechanisms.hard_pairs.distance=1.4"] * (method == "rapf.yaml")
-        return toys.fit_arguments(blobs, run, "--model.milestones=[1,2]", *pairs, configs=[method])
+        epochs = min(3, config.flatten(config.load(["base/hdsd", method])).get("model.epochs", 3))  # some have one
+        flags = ["--model.milestones=[1,2]", f"--model.epochs={epochs}", *pairs]
+        return toys.fit_arguments(blobs, run, *flags, configs=[method])
 
     return arguments
 
@@ -62,6 +65,8 @@ def test_two_ranks_learn_what_one_does(undisturbed, command, run):
         one["accuracy_matrix"],
         one["provenance"]["exemplars"],
     )
+    losses = [[value for _, value in stored(each)[2]["loss/total"]] for each in (alone, run)]
+    assert losses[1] == pytest.approx(losses[0], rel=1e-2)
     learnt = [
         toys.weights_of(each) | torch.load(each / "last.ckpt").get("head", {}).get("tensors", {})
         for each in (alone, run)
@@ -81,6 +86,25 @@ def test_a_killed_run_goes_on_to_the_last_bit(undisturbed, command, run):
     processes.succeed(command(method, run))
     assert stored(run) == stored(whole)
     assert not [*run.glob(".*.partial")]
+
+
+@pytest.mark.parametrize(("epochs", "extra", "batch"), [(1, 0, 16), (1, 0, 100), (1, 1, 16), (2, 0, 16), (2, 1, 100)])
+def test_a_run_goes_on_from_every_epoch(epochs, extra, batch, command, tmp_path):
+    flags = [f"--model.epochs={epochs}", f"--model.extra_epochs={extra}", f"--data.batch_size={batch}"]
+    whole, broken = ([*command("base/hdsd", tmp_path / name), *flags] for name in "ab")
+    processes.succeed(whole)
+    fault = kill("cl_lightning.tasks:TaskModule.on_train_epoch_start", 2, signal.SIGKILL)
+    statuses = [processes.run(broken, faults=fault)[0].status for _ in range(3 * (epochs + extra))]
+    assert statuses == [-signal.SIGKILL] * (len(statuses) - 1) + [0]
+    assert stored(tmp_path / "b") == stored(tmp_path / "a")
+
+
+def test_a_run_that_accumulates_gradients_goes_on_to_the_last_bit(command, tmp_path):
+    whole, broken = ([*command("base/hdsd", tmp_path / x), "--trainer.accumulate_grad_batches=2"] for x in "ab")
+    processes.succeed(whole)
+    assert processes.run(broken, faults=kill(STEP, 11, signal.SIGKILL))[0].status == -signal.SIGKILL
+    processes.succeed(broken)
+    assert stored(tmp_path / "b") == stored(tmp_path / "a")
 
 
 @pytest.mark.parametrize("method", ["base/hdsd.yaml", "xder.yaml"])

@@ -73,16 +73,24 @@ def test_torchrun_joins_two_nodes_that_share_the_encoding_but_no_cache(photos, t
     torch.testing.assert_close(*(torch.load(each / "last.ckpt")["head"]["tensors"] for each in (run, alone)))
 
 
-def test_ranks_that_the_command_started_end_when_it_is_killed(features, run):
-    command = [*MODULE, *toys.fit_arguments(features, run, "--trainer.devices=2", "--model.epochs=100000")]
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGKILL, -9), (signal.SIGTERM, 143)])
+def test_a_signal_ends_a_rank_that_waits_and_the_busy_rank_that_it_started(number, status, features, run):
+    Path("busy.py").write_text(
+        "import time, cl_lightning.tasks\n"
+        "class Busy(cl_lightning.tasks.Mechanism):\n"
+        "    def on_build(self, module):\n"
+        "        if module.ranks.rank: time.sleep(0.5), open('busy', 'w'), time.sleep(60)\n"
+    )
+    command = [*MODULE, *toys.fit_arguments(features, run, "--trainer.devices=2", "--mechanisms.busy=busy.Busy")]
     process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
     try:
-        while not [*run.glob("events*")]:
+        while not Path("busy").exists():
             assert process.poll() is None
             time.sleep(0.1)
     finally:
-        process.kill()
-    assert "Traceback" not in process.communicate(timeout=30)[1]  # which waits for all that hold the pipe
+        process.send_signal(number)
+    log = process.communicate(timeout=30)[1]  # which waits for all that hold the pipe
+    assert (process.returncode, "Traceback" in log, "interrupted" in log) == (status, False, number == signal.SIGTERM)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
@@ -151,13 +159,26 @@ def test_a_fault_on_one_rank_stops_all_with_one_line(flag, message, features, ru
     assert len(ended[0].err.splitlines()) == 1
 
 
+@pytest.mark.parametrize("other", ["images", "weights"])
+def test_nodes_that_differ_encode_nothing(other, photos, toy_clip, tmp_path):
+    command = ["encode", "--config=folder", "--out=out", f"--data.root={photos}", f"--model.encoder.model={toy_clip}"]
+    command.append("--trainer.accelerator=cpu")
+    flags = {
+        "images": f"--data.root={toys.write_images(tmp_path / 'fewer', ['cat', 'dog', 'eel', 'fox'], 4)}",
+        "weights": f"--model.encoder.model={toys.write_clip(tmp_path / 'other', seed=1)}",
+    }
+    ended = processes.run_each([command, [*command, flags[other]]], [processes.as_torchrun(n, 2) for n in (0, 1)])
+    assert f"do not all have the same {other}" in one_error(ended)
+    assert not Path("out").exists()
+
+
 def test_a_run_goes_on_with_another_number_of_ranks_if_all_see_its_checkpoint(features, run, tmp_path):
     command, step = toys.fit_arguments(features, run), "cl_lightning.tasks:TaskModule.training_step"
     processes.run(command, faults={0: (step, 14, partial(signal.raise_signal, signal.SIGKILL))})
     apart = processes.run_each(
         [command, toys.fit_arguments(features, "own_disk")], [processes.as_torchrun(rank, 2) for rank in (0, 1)]
     )
-    assert "do not see the same" in one_error(apart)
+    assert "Copy rank 0's" in one_error(apart)
     processes.succeed(command, ranks=2)
     toys.fit(features, tmp_path / "whole")
     torch.testing.assert_close(toys.weights_of(run), toys.weights_of(tmp_path / "whole"), atol=1e-4, rtol=0)
