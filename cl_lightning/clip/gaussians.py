@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 JITTER = 1e-4
+ROWS_AT_ONCE = 256  # copies of whole classes would leave holes in the heap that add up to the size of the data
 
 
 def shrunk(covariance: Tensor) -> Tensor:
@@ -17,12 +18,14 @@ def shrunk(covariance: Tensor) -> Tensor:
 
 def fit_gaussian(features: Tensor, shrink: bool = False) -> tuple[Tensor, Tensor]:
     """Return the mean of the rows, and the Cholesky factor of their covariance plus 1e-4·I. One row is enough."""
-    rows = features.cpu().double()  # float32 loses the jitter where there are fewer images than dimensions
-    centred = rows - rows.mean(0)
-    covariance = centred.T @ centred / max(len(rows) - 1, 1)
-    covariance.diagonal().add_(JITTER)
+    parts = features.cpu().split(ROWS_AT_ONCE)
+    mean = torch.stack([part.double().sum(0) for part in parts]).sum(0) / len(features)
+    covariance = mean.new_zeros(len(mean), len(mean))  # float32 loses the jitter with fewer images than dimensions
+    for centred in (part - mean for part in parts):
+        covariance.addmm_(centred.T, centred)
+    covariance.div_(max(len(features) - 1, 1)).diagonal().add_(JITTER)
     factor = torch.linalg.cholesky(shrunk(covariance) if shrink else covariance)
-    return rows.mean(0).to(features), factor.to(features)
+    return mean.to(features), factor.to(features)
 
 
 def merge_gaussians(counts: Sequence[int], means: Sequence[Tensor], factors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:

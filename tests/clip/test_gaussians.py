@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from cl_lightning.clip.gaussians import draw, fit_gaussian, shrunk
 
 
-@given(st.integers(2, 30), st.integers(2, 12), st.integers(0, 99))
+@given(st.integers(2, 30) | st.integers(250, 800), st.integers(2, 12), st.integers(0, 99))
 def test_the_gaussian_is_numpys_mean_and_covariance(rows, width, seed):
     x = np.random.default_rng(seed).normal(3, 2, (rows, width))
     mean, factor = fit_gaussian(torch.from_numpy(x))
