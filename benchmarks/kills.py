@@ -103,7 +103,7 @@ def stress(job: str, kills: int, scratch: Path, draw: random.Random) -> list:
                     wait_for(process, "run/.last.ckpt.partial", broken, work)
                 with suppress(ProcessLookupError):
                     send(process.pid, number)
-            finish(process, -number)
+            finish(process, -number, 128 + number)
             if process.returncode == 0:
                 break
             phases[phase(broken, process.pid)] += 1

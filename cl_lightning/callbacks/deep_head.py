@@ -93,6 +93,7 @@ class DeepHead(Mechanism[ClipModule]):
             moments, text = self.moments.in_order(order), module.logit_scale * module.text.cpu()[order]
             found = discriminants(moments, list(module.widths.values()), self.shrinkage)
             weight[order], bias[order] = fit_layer(moments, found, text, module.seed)
+        module.ranks.follow(0, [weight, bias])
         if not (weight.isfinite().all() and bias.isfinite().all()):
             raise InputError("The deep head's weights are not finite. Try a higher --mechanisms.deep_head.shrinkage.")
         module.head = Head(module.widths, weight, bias)

@@ -90,15 +90,11 @@ class RunFolder(Mechanism[TaskModule]):
         if self.results:
             SameWeights(self.path, self.results).on_build(module)
             self._refuse(change_since(self.results, module))
-        before, self._images = (
-            self._images,
-            {
-                "learnt_images": module.data.learnt_images(results.learns_scored(module)),
-                "scored_images": module.data.scored_images(),
-            },
-        )
-        if any(len(old) and not old.equal(self._images[key]) for key, old in before.items()):
+        learnt = module.data.learnt_images(results.learns_scored(module))
+        images = {"learnt_images": learnt, "scored_images": module.data.scored_images()}
+        if any(len(old) and not old.equal(images[key]) for key, old in self._images.items()):
             self._refuse(OTHER_IMAGES)
+        self._images = images
 
     def _refuse(self, reason: str | None) -> None:
         if reason:
