@@ -2,7 +2,10 @@ VENV ?= .venv
 PYTHON ?= python3
 BIN := $(VENV)/bin
 
-.PHONY: install demo test lint format
+TABLES := hdsd-imagenet100 hdsd-cifar100 hdsd-imagenet-r hdsd-ablation hdsd-quantile hdsd-choices
+TABLES += inf-ssm-comparison inf-ssm-plug-in inf-ssm-blocks
+
+.PHONY: install demo test lint format $(TABLES)
 
 install: $(VENV)/installed
 
@@ -13,6 +16,9 @@ $(VENV)/installed: pyproject.toml
 
 demo: install
 	$(BIN)/cl-lightning fit --config digits.yaml
+
+$(TABLES): install
+	$(BIN)/python benchmarks/tables.py $@ $(ARGS)
 
 test: install
 	$(BIN)/pytest

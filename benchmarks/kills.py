@@ -73,6 +73,7 @@ def phase(folder: Path, pid: int) -> str:
 def outcome(folder: Path) -> dict:
     checkpoint, events = torch.load(folder / "run/last.ckpt"), EventAccumulator(str(folder / "run")).Reload()
     scalars = {tag: [(each.step, each.value) for each in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
+    del scalars["speed/images_per_second"]
     results = json.loads((folder / "run/results.json").read_text())
     del results["provenance"]["seconds"]
     state = {key: plain(checkpoint.get(key)) for key in ("state_dict", "callbacks", "head")}

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from cl_lightning.errors import InputError
+from cl_lightning.escaping import printable
 from cl_lightning.runs import config
 from cl_lightning.stopping import ending_on_signals, fail, is_speaker
 
@@ -69,6 +70,15 @@ def encode(configs: list[str], out: Path, flags: list[str]) -> None:
     verbs.encode(settings, out.expanduser(), flags)
 
 
+def report(runs: list[Path], outs: list[Path]) -> None:
+    """Compare finished runs: mean ± sd over seeds, beside the papers' figures."""
+    from cl_lightning.report.writing import report
+
+    text = report(runs, outs)
+    cast(Any, sys.stdout).reconfigure(errors="backslashreplace")
+    print(text, *(f"Wrote {printable(str(out))}\n" for out in outs), sep="", end="")
+
+
 def configs() -> None:
     """List the bundled configs."""
     for name, summary in config.bundled().items():
@@ -76,7 +86,7 @@ def configs() -> None:
 
 
 VERBS: dict[str, Callable[..., None]] = {
-    verb.__name__: verb for verb in (fit, test, predict, learn, export, encode, configs)
+    verb.__name__: verb for verb in (fit, test, predict, learn, export, encode, report, configs)
 }
 ARGUMENTS: dict[str, tuple[list[str], dict[str, Any]]] = {  # by the name of a verb's parameter
     "configs": (
@@ -85,6 +95,12 @@ ARGUMENTS: dict[str, tuple[list[str], dict[str, Any]]] = {  # by the name of a v
          "help": "a bundled config or a YAML file; repeat it to add overlays"},
     ),
     "run": (["run"], {"type": Path, "help": "the run folder"}),
+    "runs": (["runs"], {"type": Path, "nargs": "+", "metavar": "run", "help": "a run folder, or a folder of them"}),
+    "outs": (
+        ["--out"],
+        {"dest": "outs", "type": Path, "action": "append", "default": [], "metavar": "FILE",
+         "help": "also write FILE.html with curves and matrices, or .md, .csv or .tex; may be repeated"},
+    ),
     "model": (["model"], {"type": Path, "help": "a run folder, or an export"}),
     "paths": (["paths"], {"type": Path, "nargs": "+", "metavar": "path", "help": "an image, or a folder of them"}),
     "folder": (["folder"], {"type": Path, "help": "class folders, or anything else that --data.root takes"}),

@@ -1,6 +1,5 @@
 """The one error that users are meant to see."""
 
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
@@ -21,11 +20,6 @@ def blame(what: object, *kinds: type[BaseException]) -> Iterator[None]:
         yield
     except kinds as error:
         raise InputError(f"{what}: {' '.join(str(error).split())[:400] or type(error).__name__}") from error
-
-
-def printable(text: str) -> str:
-    """Escape control characters, so that paths and class names cannot steer a terminal."""
-    return re.sub(r"[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]", lambda c: ascii(c[0])[1:-1], text)
 
 
 def some(names: Iterable[object], most: int = 5) -> str:

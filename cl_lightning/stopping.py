@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
-from cl_lightning.errors import InputError, SharedError, printable
+from cl_lightning.errors import InputError, SharedError
+from cl_lightning.escaping import printable
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
 SECONDS_TO_HANDLE = 1

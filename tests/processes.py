@@ -19,14 +19,14 @@ import torch
 from cl_lightning import stopping
 from cl_lightning.cli import main
 from cl_lightning.clip import cache
-from cl_lightning.runs import pace
+from cl_lightning.runs import folder, pace
 from cl_lightning.tasks import TaskModule
 
 PATIENCE = 120
 CONTEXT = multiprocessing.get_context("forkserver")
 PACKAGES = ("runs.verbs", "vim.module", "vim.scan.cpu", "clip.int16", "data.datamodule")
 CONTEXT.set_forkserver_preload(
-    [*(f"cl_lightning.{name}" for name in PACKAGES), "torch._dynamo", "sklearn.datasets", "pytest"]
+    [*(f"cl_lightning.{name}" for name in PACKAGES), "torch._dynamo", "sklearn.datasets", "matplotlib.figure", "pytest"]
 )
 
 
@@ -74,7 +74,7 @@ def _run(arguments, environment, cwd, logs, fault):
     sys.stdout, sys.stderr = (os.fdopen(number, "w", 1) for number in (1, 2))
     faulthandler.dump_traceback_later(PATIENCE, exit=True, file=2)  # which shows where a rank hangs
     torch.set_num_threads(1)
-    pace.SAVE_EVERY_SECONDS = pace.WORK_PER_SAVE = cache.WRITE_EVERY_SECONDS = stopping.SECONDS_TO_REPORT = 0
+    pace.EVERY_SECONDS = folder.WORK_PER_SAVE = cache.WRITE_EVERY_SECONDS = stopping.SECONDS_TO_REPORT = 0
     TaskModule.on_validation_end = lambda module: _demand_equal_ranks(module)
     if fault:
         _before(*fault)

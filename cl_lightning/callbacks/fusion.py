@@ -22,12 +22,12 @@ class Fusion(Mechanism[ClipModule], ABC):
     old: Tensor | None = None
 
     @abstractmethod
-    def fuse(self, old: Tensor, new: Tensor) -> Tensor: ...
+    def fuse(self, module: ClipModule, old: Tensor, new: Tensor) -> Tensor: ...
 
     def on_task_start(self, module: ClipModule) -> None:
         self.old = module.fmm.general.detach().clone() if module.task else None
 
     def on_task_end(self, module: ClipModule) -> None:
         if self.old is not None:
-            module.fmm.general.copy_(self.fuse(self.old, module.fmm.general))
+            module.fmm.general.copy_(self.fuse(module, self.old, module.fmm.general))
         self.old = None

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from cl_lightning.clip import ClipModule
 from cl_lightning.clip.fmm import LowRank
+from cl_lightning.drawing import whole_ticks
 from cl_lightning.errors import InputError
 from cl_lightning.tasks import Mechanism
 
@@ -35,6 +37,18 @@ def reconstruct(components: Sequence[Component], base: float) -> Tensor:
     """Return Σ sᵢ W_σᵢ over the components of the first tasks (Eqs. 13 and 14), in float64."""
     ups = [up.cpu().double() * scale_of(task, base) for task, (up, _) in enumerate(components)]
     return torch.cat(ups, dim=1) @ torch.cat([down.cpu().double() for _, down in components])
+
+
+def spectrum(components: Sequence[Component], base: float) -> Tensor:
+    """Return the singular values of Σ sᵢ W_σᵢ that its rank allows, largest first."""
+    return torch.linalg.svdvals(reconstruct(components, base))[: sum(len(down) for _, down in components)]
+
+
+def _draw_spectrum(components: Sequence[Component], base: float, axes: Any) -> None:
+    values = spectrum(components, base).clamp(min=1e-30)
+    axes.semilogy(range(1, len(values) + 1), values, "o-", markersize=4)
+    axes.set(title=f"Spectrum of the HLM after task {len(components)}", xlabel="Direction", ylabel="Singular value")
+    whole_ticks(axes.xaxis)
 
 
 class Hlm(Mechanism[ClipModule]):
@@ -81,5 +95,6 @@ class Hlm(Mechanism[ClipModule]):
         rank = len(self.components[module.task][1])
         self.components[module.task] = (self._layer.up[:, :rank].clone(), self._layer.down[:rank].clone())
         module.fmm.set_finished(reconstruct(self.components[: module.task + 1], self.base))
+        module.show("hlm/spectrum", partial(_draw_spectrum, self.components[: module.task + 1], self.base))
         for factor in self._layer.parameters():
             factor.zero_()

@@ -14,8 +14,8 @@ from cl_lightning.vim.systems import System, input_drift, observe
 
 
 def subspace_drift(old: Sequence[System], new: Sequence[System], kind: Kind) -> Tensor:
-    """Return each image's distance between the two models' systems, as a mean over blocks, directions and tokens."""
-    return distance(*observe(old), *observe(new), kind).mean((0, 2))
+    """Return the distances between the two models' systems, as (systems, images, tokens)."""
+    return distance(*observe(old), *observe(new), kind)
 
 
 class InfSsm(Mechanism[VimModule]):
@@ -27,6 +27,8 @@ class InfSsm(Mechanism[VimModule]):
         blocks: The blocks to hold, counted from 0. With null, all.
         b_weight: Inf-SSM+: the weight of the mean squared change of B.
     """
+
+    charts = {"Inf-SSM: drift of each block": "drift/"}
 
     def __init__(
         self,
@@ -49,7 +51,11 @@ class InfSsm(Mechanism[VimModule]):
             return {}
         outputs = self._snapshot.output(module, step), step.output
         old, new = ([output.systems[index] for index in self._systems] for output in outputs)
-        terms = {"inf_ssm": self.weight * step.whole.mean(subspace_drift(old, new, self.kind))}
+        drift = subspace_drift(old, new, self.kind)
+        by_block = drift.detach().mean(2).unflatten(0, (-1, 2)).mean(1).sum(1) / step.whole.share
+        for first, value in zip(self._systems[::2], by_block, strict=True):
+            module.show(f"drift/block_{first // 2:02}", value)
+        terms = {"inf_ssm": self.weight * step.whole.mean(drift.mean((0, 2)))}
         if self.b_weight:
             terms["inf_ssm_b"] = self.b_weight * step.whole.mean(input_drift(old, new))
         return terms

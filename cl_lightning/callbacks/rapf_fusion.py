@@ -5,6 +5,7 @@ from jsonargparse.typing import ClosedUnitInterval
 from torch import Tensor
 
 from cl_lightning.callbacks.fusion import Fusion, relative_change
+from cl_lightning.clip import ClipModule
 
 
 def singular_basis_fusion(old: Tensor, new: Tensor, offset: float) -> Tensor:
@@ -24,5 +25,5 @@ class RapfFusion(Fusion):
     def __init__(self, offset: ClosedUnitInterval = 0.6) -> None:
         self.offset = float(offset)
 
-    def fuse(self, old: Tensor, new: Tensor) -> Tensor:
+    def fuse(self, module: ClipModule, old: Tensor, new: Tensor) -> Tensor:
         return singular_basis_fusion(old, new, self.offset)

@@ -5,7 +5,8 @@ from typing import Any
 from lightning import LightningModule, Trainer
 
 from cl_lightning.tasks import Batch, Mechanism, TaskModule
-from cl_lightning.tasks.metrics import TaskAccuracy, summarise
+from cl_lightning.tasks.metrics import TaskAccuracy
+from cl_lightning.tasks.scores import summarise
 
 
 class TaskMetrics(Mechanism[TaskModule]):

@@ -33,7 +33,7 @@ class ClipClassifier:
         if "fmm.current.up" in state:
             fmm.current = LowRank(*state["fmm.current.up"].shape)
         fmm.load_state_dict({name.removeprefix("fmm."): tensor for name, tensor in state.items()})
-        tensors = {"map": fmm(torch.eye(fmm.width)).detach().T, "text": settings["logit_scale"] * text}
+        tensors = {"map": fmm.matrix(), "text": settings["logit_scale"] * text}
         return description | {"head": "fmm", "outputs": {FEATURES: fmm.width}}, tensors
 
     def __init__(self, description: dict[str, Any], tensors: dict[str, Tensor], device: torch.device) -> None:

@@ -50,6 +50,14 @@ class FeatureModulation(nn.Module):
         """Set the matrix that the finished tasks contribute to x_H."""
         self.fixed.copy_(self.alphas[0] * torch.eye(self.width).to(weight) + self.alphas[2] * weight)
 
+    @torch.no_grad()
+    def matrix(self) -> Tensor:
+        """Return the whole module as one matrix M, which maps x to M·x."""
+        whole = self.fixed.add(self.general, alpha=self.alphas[1])
+        if layer := self.current:
+            whole.addmm_(layer.up * layer.scale, layer.down, alpha=self.alphas[2])
+        return whole
+
     def forward(self, x: Tensor) -> Tensor:
         y = F.linear(x, self.fixed.add(self.general, alpha=self.alphas[1]))
         return y if self.current is None else y.add(self.current(x), alpha=self.alphas[2])

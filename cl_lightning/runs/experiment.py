@@ -4,8 +4,10 @@ import argparse
 import json
 import logging
 import re
+import sys
 import warnings
 from collections.abc import Sequence
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +18,11 @@ from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
+from cl_lightning.callbacks.update_overlap import UpdateOverlap
 from cl_lightning.data import TaskDataModule
 from cl_lightning.errors import InputError, blame, suggest
 from cl_lightning.runs import launch
-from cl_lightning.runs.config import Settings
+from cl_lightning.runs.config import Settings, flatten
 from cl_lightning.runs.folder import CheckpointIO
 from cl_lightning.runs.hints import explain
 from cl_lightning.tasks import Mechanism, TaskModule
@@ -38,6 +41,16 @@ def _quieten_lightning() -> None:
     warnings.filterwarnings("ignore", ".*LeafSpec", module="lightning")  # PyTorch's notice to Lightning
 
 
+def _find_own_code(settings: Settings) -> None:
+    """Let a config name a class whose file lies beside it. A checkpoint's settings have no such folder."""
+    values = flatten(settings)
+    for key, file in getattr(settings, "files", {}).items():
+        top = str(values.get(key)).partition(".")[0]
+        is_beside = key.endswith("class_path") and PathFinder.find_spec(top, [str(file.parent)])
+        if is_beside and str(file.parent) not in sys.path:
+            sys.path.append(str(file.parent))
+
+
 class Experiment(LightningCLI):
     """Parses merged `settings` and the `flags` that override them. `resolved` is the outcome, with all defaults."""
 
@@ -46,6 +59,7 @@ class Experiment(LightningCLI):
 
     def __init__(self, verb: str, settings: Settings, flags: Sequence[str] = ()) -> None:
         _quieten_lightning()
+        _find_own_code(settings)
         self._settings, self._flags = settings, flags
         self._configured = list(settings.get("mechanisms", {}))
         flagged = (match[1] for flag in flags if (match := re.match(r"--mechanisms\.(\w+)", flag)))
@@ -124,5 +138,6 @@ class Experiment(LightningCLI):
         if not any(isinstance(each, ClusterEnvironment) for each in plugins):
             plugins.append(launch.environment())
         with blame("bad --trainer setting", ValueError, ImportError, MisconfigurationException):
-            callbacks = [*self.mechanisms(), *callbacks, launch.DdpTuning()]
+            watchers = [UpdateOverlap()] if isinstance(self.model, UpdateOverlap.backbone()) else []
+            callbacks = [*self.mechanisms(), *watchers, *callbacks, launch.DdpTuning()]
             return self._instantiate_trainer(settings | {"plugins": plugins}, callbacks)

@@ -15,16 +15,18 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from cl_lightning.callbacks.task_metrics import TaskMetrics
 from cl_lightning.errors import InputError, blame, some
 from cl_lightning.files import claiming, read_text, replacing
-from cl_lightning.runs import results
+from cl_lightning.runs import provenance
 from cl_lightning.runs.checkpoint import CHECKPOINT, read_checkpoint, write_checkpoint
 from cl_lightning.runs.config import Settings
+from cl_lightning.runs.identity import differences
 from cl_lightning.runs.pace import Pace
-from cl_lightning.runs.sameness import OTHER_IMAGES, SameWeights, change_since, differences
+from cl_lightning.runs.results import CONFIG, CONFIG_HEADER, RESULTS, Results
+from cl_lightning.runs.sameness import OTHER_IMAGES, SameWeights, change_since
 from cl_lightning.runs.stored import is_export
 from cl_lightning.tasks import Mechanism, TaskModule, loop
 from cl_lightning.tasks.ranks import Ranks
 
-CONFIG_HEADER = "# The resolved settings of this run.\n"
+WORK_PER_SAVE = 50
 
 
 class CheckpointIO(TorchCheckpointIO):
@@ -42,8 +44,8 @@ class RunFolder(Mechanism[TaskModule]):
 
     def __init__(self, path: Path, settings: Settings, metrics: TaskMetrics, started: float) -> None:
         self.path, self.settings, self.metrics = path, settings, metrics
-        self.results: results.Results = {}  # as of the last checkpoint
-        self._started, self._pace = started, Pace(started)
+        self.results: Results = {}  # as of the last checkpoint
+        self._started, self._pace = started, Pace(started, WORK_PER_SAVE)
         self.step = 0  # of the checkpoint that the run goes on from
         self._images: dict[str, torch.Tensor] = {}  # their fingerprints
 
@@ -66,10 +68,10 @@ class RunFolder(Mechanism[TaskModule]):
             return
         if is_export(self.path):
             raise InputError(f"{self.path} holds an exported model. Pass another --run_dir.")
-        if (self.path / "results.json").exists():
+        if (self.path / RESULTS).exists():
             raise InputError(f"{self.path} holds results but no {CHECKPOINT}. Pass another --run_dir.")
-        if (self.path / "config.yaml").exists() and CONFIG_HEADER not in read_text(self.path / "config.yaml"):
-            raise InputError(f"A run would overwrite {self.path / 'config.yaml'}. Pass another --run_dir.")
+        if (self.path / CONFIG).exists() and CONFIG_HEADER not in read_text(self.path / CONFIG):
+            raise InputError(f"A run would overwrite {self.path / CONFIG}. Pass another --run_dir.")
 
     def _resume(self) -> None:
         checkpoint = read_checkpoint(self.path / CHECKPOINT, mmap=True)
@@ -90,7 +92,7 @@ class RunFolder(Mechanism[TaskModule]):
         if self.results:
             SameWeights(self.path, self.results).on_build(module)
             self._refuse(change_since(self.results, module))
-        learnt = module.data.learnt_images(results.learns_scored(module))
+        learnt = module.data.learnt_images(provenance.learns_scored(module))
         images = {"learnt_images": learnt, "scored_images": module.data.scored_images()}
         if any(len(old) and not old.equal(images[key]) for key, old in self._images.items()):
             self._refuse(OTHER_IMAGES)
@@ -101,23 +103,23 @@ class RunFolder(Mechanism[TaskModule]):
             raise InputError(f"{self.path} holds a run that {reason}. Pass another --run_dir.")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._write("config.yaml", CONFIG_HEADER + yaml.safe_dump(self.settings, sort_keys=False, allow_unicode=True))
+        self._write(CONFIG, CONFIG_HEADER + yaml.safe_dump(self.settings, sort_keys=False, allow_unicode=True))
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         module, tasks_done = self._module, len(self.metrics.matrix)
         is_due = self._pace.is_due(module.new_labels.stop, is_task_end=tasks_done > module.task)
         if module.ranks.gathered(is_due)[0] or tasks_done == len(module.scenario):
-            with self._pace.saving(module.new_labels.stop), module.ranks.together():
+            with self._pace.timing(module.new_labels.stop), module.ranks.together():
                 trainer.strategy.save_checkpoint(loop.checkpoint_of(trainer), self.path / CHECKPOINT)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint.update(self._images, settings=self.settings, learnt_before=self._module.data.learnt_before)
-        checkpoint["results"] = self.results = results.collect(
+        checkpoint["results"] = self.results = provenance.collect(
             self._module, self.metrics, time.monotonic() - self._started
         )
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._write("results.json", json.dumps(self.results, indent=1))
+        self._write(RESULTS, json.dumps(self.results, indent=1))
 
     def _write(self, name: str, text: str) -> None:
         with self._module.ranks.together():

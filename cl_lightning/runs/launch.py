@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from cl_lightning.errors import InputError, SharedError, blame, some
 from cl_lightning.runs.config import Settings
-from cl_lightning.runs.sameness import differences
+from cl_lightning.runs.identity import differences
 from cl_lightning.tasks import loop
 from cl_lightning.tasks.ranks import Ranks
 

@@ -2,25 +2,18 @@
 
 import csv
 import json
-import re
 from collections.abc import Iterable
 from typing import TextIO
 
-from cl_lightning.errors import printable
+from cl_lightning.escaping import for_csv
 from cl_lightning.runs.model import Prediction
-
-
-def _cell(text: str) -> str:
-    """Keep a name from steering a terminal, and from being a formula to a spreadsheet."""
-    is_formula = re.match(r"\s*[=+@-]", text) and not re.fullmatch(r"[+-]\d+(\.\d+)?", text)
-    return "'" * bool(is_formula) + printable(text)
 
 
 def write_csv(predictions: Iterable[Prediction], out: TextIO) -> None:
     writer = csv.writer(out, lineterminator="\n")
     writer.writerow(Prediction._fields)
     for path, label, probability in predictions:
-        writer.writerow([_cell(path), _cell(label), f"{probability:.6f}"])
+        writer.writerow([for_csv(path), for_csv(label), f"{probability:.6f}"])
         out.flush()
 
 

@@ -1,29 +1,31 @@
-"""When a run saves."""
+"""When a run does a chore, such as saving."""
 
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-SAVE_EVERY_SECONDS = 60.0
-WORK_PER_SAVE = 50
+EVERY_SECONDS = 60.0
 
 
 class Pace:
-    """After each task and, within one, once a minute, as far as all saves stay within a share of the time so far."""
+    """After each task and, within one, once a minute, as far as the run takes `rarity` times as long as its chores.
 
-    def __init__(self, started: float) -> None:
-        self._started = self._saved_at = started
-        self._spent = self._seconds_a_class = 0.0  # a checkpoint grows with the classes at most
+    A chore's time grows with its `size` at most. Until one has been timed, each unit is thought to take `guess`.
+    """
 
-    def is_due(self, classes: int, is_task_end: bool) -> bool:
+    def __init__(self, started: float, rarity: float, guess: float = 0.0) -> None:
+        self._started = self._done_at = started
+        self._rarity, self._spent, self._seconds_a_unit = rarity, 0.0, guess
+
+    def is_due(self, size: int, is_task_end: bool) -> bool:
         now = time.monotonic()
-        is_affordable = WORK_PER_SAVE * (self._spent + self._seconds_a_class * classes) <= now - self._started
-        return is_affordable and (is_task_end or now - self._saved_at >= SAVE_EVERY_SECONDS)
+        is_affordable = self._rarity * (self._spent + self._seconds_a_unit * size) <= now - self._started
+        return is_affordable and (is_task_end or now - self._done_at >= EVERY_SECONDS)
 
     @contextmanager
-    def saving(self, classes: int) -> Iterator[None]:
+    def timing(self, size: int) -> Iterator[None]:
         began = time.monotonic()
         yield
-        self._saved_at = time.monotonic()
-        self._spent += self._saved_at - began
-        self._seconds_a_class = (self._saved_at - began) / classes
+        self._done_at = time.monotonic()
+        self._spent += self._done_at - began
+        self._seconds_a_unit = (self._done_at - began) / size

@@ -1,58 +1,13 @@
-"""What goes into `results.json`."""
+"""The two files of a run that can be read without PyTorch."""
 
-import platform
-from importlib.metadata import version
 from typing import Any
 
-import torch
+from cl_lightning.tasks import Scenario
 
-from cl_lightning.callbacks.task_metrics import TaskMetrics
-from cl_lightning.tasks import Scenario, TaskModule
-
-FORMAT_VERSION = 1
-PACKAGES = ("cl-lightning", "torch", "lightning", "open_clip_torch", "timm", "numba")
+RESULTS, FORMAT_VERSION = "results.json", 1
+CONFIG, CONFIG_HEADER = "config.yaml", "# The resolved settings of this run.\n"
 Results = dict[str, Any]
 
 
 def scenario(results: Results) -> Scenario:
     return Scenario(tuple(results["classes"]), tuple(results["task_sizes"]))
-
-
-def learns_scored(module: TaskModule) -> bool:
-    """Whether the saved model has also learnt from the images that it was scored on, after that."""
-    is_held_out = module.data.scored_on == "held-out"
-    return is_held_out and any(mechanism.learns_spare_images for mechanism in module.mechanisms)
-
-
-def sources(module: TaskModule) -> dict[str, Any]:
-    return {
-        "weights": module.describe(),
-        "learnt_from": module.inheritance and module.inheritance.sha256,
-        **module.data.describe(),
-        "learnt_scored_images": learns_scored(module),
-    }
-
-
-def collect(module: TaskModule, metrics: TaskMetrics, seconds: float) -> Results:
-    device = module.trainer.strategy.root_device
-    return {
-        "format_version": FORMAT_VERSION,
-        "classes": list(module.scenario.classes),
-        "task_sizes": list(module.scenario.task_sizes),
-        "test_counts": metrics.counts,
-        "accuracy_matrix": metrics.matrix,
-        **metrics.summary(),
-        "provenance": {
-            **sources(module),
-            "seed": module.seed,
-            "exemplars": sum(mechanism.exemplars for mechanism in module.mechanisms),
-            "versions": {"python": platform.python_version()} | {name: version(name) for name in PACKAGES},
-            "hardware": {
-                "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
-                "ranks": module.trainer.world_size,
-                "machine": platform.machine(),
-                "threads": torch.get_num_threads(),
-            },
-            "seconds": round(seconds, 1),
-        },
-    }

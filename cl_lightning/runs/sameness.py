@@ -1,26 +1,14 @@
-"""Whether a stored run is the one that is asked for."""
+"""Whether a stored run had the weights and the data that a module has now."""
 
 from pathlib import Path
 
 from cl_lightning.errors import InputError, some
-from cl_lightning.runs.config import Settings, flatten
-from cl_lightning.runs.results import Results, scenario, sources
+from cl_lightning.runs.identity import weight_differences
+from cl_lightning.runs.provenance import sources
+from cl_lightning.runs.results import Results, scenario
 from cl_lightning.tasks import Mechanism, TaskModule
 
-# The Trainer's settings that change what is learnt. The others may differ when a run resumes.
-LEARNING = ("precision", "accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm")
-# These may differ too. Images, lists and weights are known by their contents, wherever they have moved.
-PLACES = ("data.root", "data.split_file", "data.class_order", "model.pretrained")
-FREE = (*PLACES, "model.encoder.model", "model.encoder.pretrained", "data.workers")
 OTHER_IMAGES = "began on other data, or its images have changed (data.root, data.split_file)"
-
-
-def differences(saved: Settings, given: Settings) -> list[str]:
-    """Name the settings that would make another run of it."""
-    old, new = (flatten(each | {"trainer": {key: each["trainer"][key] for key in LEARNING}}) for each in (saved, given))
-    keys = [key for key in old | new if old.get(key) != new.get(key) and key not in FREE]
-    orders = {tuple(name for name, value in each.get("mechanisms", {}).items() if value) for each in (saved, given)}
-    return keys or ["the order of mechanisms"] * (len(orders) > 1)
 
 
 class SameWeights(Mechanism[TaskModule]):
@@ -30,13 +18,8 @@ class SameWeights(Mechanism[TaskModule]):
         self.path, self.reported = path, reported
 
     def on_build(self, module: TaskModule) -> None:
-        weights, now = self.reported["provenance"]["weights"], module.describe()
-        # A features folder need not have a hash, and a checkpoint with all weights needs no file to take one of.
-        keys = (weights.keys() | now.keys()) - ({"sha256"} - (weights.keys() & now.keys()))
-        if "sha256" in keys and weights["sha256"] == now["sha256"]:  # a file or a folder may have been renamed
-            keys -= {"pretrained", "model"} if weights["model"].startswith("local-dir:") else {"pretrained"}
-        if odd := [key for key in keys if weights.get(key) != now.get(key)]:
-            raise InputError(f"{self.path} was trained on weights with another {some(sorted(odd))}.")
+        if odd := weight_differences(self.reported["provenance"]["weights"], module.describe()):
+            raise InputError(f"{self.path} was trained on weights with another {some(odd)}.")
 
 
 def change_since(stored: Results, module: TaskModule) -> str | None:

@@ -6,7 +6,7 @@ from cl_lightning.callbacks.task_metrics import TaskMetrics
 from cl_lightning.data import TaskDataModule
 from cl_lightning.errors import some
 from cl_lightning.runs.results import Results
-from cl_lightning.tasks.metrics import seen_accuracy
+from cl_lightning.tasks.scores import NAMES, seen_accuracy
 
 
 def percent(value: float | None) -> str:
@@ -23,8 +23,7 @@ def table(results: Results) -> str:
         for task, row in enumerate(matrix)
     ]
     headers = ["Task", "Classes", "All seen", "This task", "At the end"]
-    names = {"avg": "Avg", "last": "Last", "aa": "AA", "aia": "AIA", "fm": "FM"}
-    summary = "   ".join(f"{name} {percent(results[key])}" for key, name in names.items())
+    summary = "   ".join(f"{name} {percent(results[key])}" for key, name in NAMES.items())
     scored = f"accuracy in percent, on {sum(counts):,} {results['provenance']['scored_on']} images"
     if exemplars := results["provenance"]["exemplars"]:
         scored += f", with {exemplars:,} exemplars kept"

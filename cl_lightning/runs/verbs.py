@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from cl_lightning.callbacks import DeepHead
+from cl_lightning.callbacks.confusions import Confusions
 from cl_lightning.callbacks.task_metrics import TaskMetrics
 from cl_lightning.clip import ClipModule
 from cl_lightning.clip.tower import FEATURES
@@ -17,13 +18,14 @@ from cl_lightning.errors import InputError
 from cl_lightning.files import claiming, file_sha256
 from cl_lightning.runs import config, results, summaries
 from cl_lightning.runs.checkpoint import read_finished
+from cl_lightning.runs.dashboard import Dashboard
 from cl_lightning.runs.events import EventLogger
 from cl_lightning.runs.experiment import Experiment
 from cl_lightning.runs.folder import RunFolder
+from cl_lightning.runs.identity import LEARNING
 from cl_lightning.runs.launch import launched
 from cl_lightning.runs.progress import TaskProgress
-from cl_lightning.runs.sameness import LEARNING, SameWeights
-from cl_lightning.runs.scalars import Scalars
+from cl_lightning.runs.sameness import SameWeights
 from cl_lightning.tasks import Mechanism
 from cl_lightning.tasks.inheritance import Inheritance
 
@@ -36,10 +38,10 @@ def _train(experiment: Experiment, path: Path, started: float, *checks: Mechanis
     folder = RunFolder(path, experiment.resolved, metrics, started)
     # A logger writes as soon as the Trainer has it, so the run's own waits until the input and the folder are checked.
     is_own_logger = chosen.logger in (None, True)
-    scalars = Scalars(metrics, (lambda: EventLogger(path, folder.step)) if is_own_logger else None)
+    board = Dashboard(metrics, experiment.resolved, (lambda: EventLogger(path, folder.step)) if is_own_logger else None)
     progress = [] if chosen.enable_progress_bar is False else [TaskProgress(metrics)]
     trainer = experiment.make_trainer(
-        [*checks, metrics, scalars, folder, *progress],
+        [*checks, metrics, Confusions(), board, folder, *progress],
         logger=False if is_own_logger else chosen.logger,
         default_root_dir=chosen.default_root_dir or path,  # under SLURM, Lightning resumes any hpc_*.ckpt in it
     )

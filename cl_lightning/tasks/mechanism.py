@@ -23,6 +23,7 @@ class Mechanism(LeanCallback, Generic[Module]):
     """
 
     saved: ClassVar[tuple[str, ...]] = ()
+    charts: ClassVar[dict[str, str]] = {}  # on the dashboard: titles, and regular expressions for their tags
     exemplars = 0  # old images that it keeps, which a run's results state
     learns_spare_images = False  # whether it learns from `data.spare_images()` once the last task is scored
     adds_old_classes = False  # whether its extra samples have old labels, which Vim's cross-entropy must then cover

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from lightning import Callback, LightningModule
 from torch import Tensor
 
+from cl_lightning.drawing import Drawing
 from cl_lightning.errors import InputError, blame
 from cl_lightning.tasks import loop
 from cl_lightning.tasks.batch import Batch, Step
@@ -49,6 +50,7 @@ class TaskModule(LightningModule, ABC):
         self.seed = torch.initial_seed()
         self.task = 0
         self.losses: dict[str, Tensor] = {}  # the latest step's terms
+        self.shown: dict[str, Any] = {}  # since the dashboard last looked
 
     @abstractmethod
     def build(self) -> None:
@@ -94,6 +96,14 @@ class TaskModule(LightningModule, ABC):
     def shard(self, inputs: Tensor, labels: Tensor) -> Batch:
         """Keep this rank's rows of a batch that all ranks drew alike."""
         return Batch(inputs[self.ranks.mine], labels[self.ranks.mine], len(labels) / self.ranks.count)
+
+    def show(self, tag: str, value: float | Tensor | str | Drawing) -> None:
+        """Put something on the dashboard, from any hook. Of several values between two entries, the last counts.
+
+        A number becomes a curve, a larger tensor a histogram, and a string Markdown. A function is called later, with
+        Matplotlib's `Axes` to draw on.
+        """
+        self.shown[tag] = value.detach() if isinstance(value, Tensor) else value
 
     def configure_callbacks(self) -> Callback:
         return FiniteGuard()

@@ -16,8 +16,8 @@ from cl_lightning.tasks import Mechanism
 def test_equations_3_to_5_worked_by_hand():
     old, new = torch.ones(5), torch.tensor([1.0, 2.0, -1.0, 7.0, 11.0])
     # |Δ| = 0, 1, 2, 6, 10, so Γ = 0.5, 0.6, 0.7, 1.1, 1.5, and its 0.9 quantile is 1.34.
-    assert quantile_fusion(old, new, 0.5, 0.9).tolist() == pytest.approx([1, 1.6, -0.4, 7, 1])
-    assert quantile_fusion(old, new, 0.5, 1.0).tolist() == pytest.approx([1, 1.6, -0.4, 7, 11])
+    assert quantile_fusion(old, new, 0.5, 0.9)[0].tolist() == pytest.approx([1, 1.6, -0.4, 7, 1])
+    assert quantile_fusion(old, new, 0.5, 1.0)[0].tolist() == pytest.approx([1, 1.6, -0.4, 7, 11])
 
 
 @given(st.integers(0, 99), st.floats(0, 1), st.floats(0, 1))
@@ -26,7 +26,7 @@ def test_quantile_fusion_is_the_papers_case_by_case_form(seed, offset, quantile)
     gamma = abs(new - old) / abs(new - old).max() + offset
     share = np.minimum(1, gamma)
     expected = np.where(gamma <= np.quantile(gamma, quantile), (1 - share) * old + share * new, old)
-    np.testing.assert_allclose(quantile_fusion(torch.tensor(old), torch.tensor(new), offset, quantile), expected)
+    np.testing.assert_allclose(quantile_fusion(torch.tensor(old), torch.tensor(new), offset, quantile)[0], expected)
 
 
 @given(st.integers(0, 99), st.floats(0, 1))
@@ -42,13 +42,13 @@ def test_singular_basis_fusion_mixes_coordinates_in_the_old_basis(seed, offset):
 @pytest.mark.parametrize("fusion", [GfmFusion(), RapfFusion()])
 def test_no_change_fuses_to_no_change(fusion):
     weight = torch.randn(4, 4)
-    assert torch.equal(fusion.fuse(weight, weight.clone()), weight)
+    assert torch.equal(fusion.fuse(None, weight, weight.clone()), weight)
 
 
 @pytest.mark.parametrize(
     ("fusion", "fuse"),
     [
-        (GfmFusion(0.5, 0.9), partial(quantile_fusion, offset=0.5, quantile=0.9)),
+        (GfmFusion(0.5, 0.9), lambda old, new: quantile_fusion(old, new, 0.5, 0.9)[0]),
         (RapfFusion(0.3), partial(singular_basis_fusion, offset=0.3)),
     ],
 )

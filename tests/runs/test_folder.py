@@ -13,7 +13,7 @@ from filelock import FileLock
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from cl_lightning.cli import main
-from cl_lightning.runs import config, pace, verbs
+from cl_lightning.runs import config, folder, pace, verbs
 from cl_lightning.tasks import TaskModule
 
 STORED = Path(__file__).parent / "stored"
@@ -21,7 +21,7 @@ STORED = Path(__file__).parent / "stored"
 
 @pytest.fixture(autouse=True)
 def _save_whatever_it_costs(monkeypatch):
-    monkeypatch.setattr(pace, "WORK_PER_SAVE", 0)
+    monkeypatch.setattr(folder, "WORK_PER_SAVE", 0)
 
 
 def scalars(run, tag):
@@ -58,7 +58,7 @@ def test_an_interrupted_run_goes_on_to_the_same_weights(
 ):
     flags = (f"--data.batch_size={batch_size}", "--model.milestones=[1,2]", f"--trainer.accelerator={device.type}")
     expected = toys.fit(features, tmp_path / "whole", *flags, configs=overlay)
-    monkeypatch.setattr(pace, "SAVE_EVERY_SECONDS", 0)
+    monkeypatch.setattr(pace, "EVERY_SECONDS", 0)
     training_step, steps = TaskModule.training_step, []
 
     def failing_once(module, batch, batch_index):
@@ -158,7 +158,7 @@ def test_ctrl_c_reaches_a_program_that_runs_a_verb(features, run, monkeypatch):
 
 def test_costly_saves_are_skipped_but_never_the_last(features, run, monkeypatch):
     save, tasks = torch.save, []
-    monkeypatch.setattr(pace, "WORK_PER_SAVE", 1e9)
+    monkeypatch.setattr(folder, "WORK_PER_SAVE", 1e9)
     monkeypatch.setattr(torch, "save", lambda state, path: (tasks.append(state["task"]), save(state, path)))
     toys.fit(features, run)
     assert tasks == [0, 2]

@@ -11,7 +11,7 @@ import cl_lightning
 from cl_lightning.cli import main
 from cl_lightning.clip.gaussians import fit_gaussian
 from cl_lightning.data.features import read_features
-from cl_lightning.runs import pace, verbs
+from cl_lightning.runs import folder, pace, verbs
 from cl_lightning.runs.checkpoint import read_checkpoint
 from cl_lightning.tasks import TaskModule
 
@@ -178,8 +178,8 @@ def test_an_interrupted_learn_goes_on_to_the_same_weights(features, run, tmp_pat
     toys.fit(features, run)
     toys.write_features(tmp_path / "new", NAMES[:3], seed=1)
     learn(run, "new", "whole")
-    monkeypatch.setattr(pace, "SAVE_EVERY_SECONDS", 0)
-    monkeypatch.setattr(pace, "WORK_PER_SAVE", 0)
+    monkeypatch.setattr(pace, "EVERY_SECONDS", 0)
+    monkeypatch.setattr(folder, "WORK_PER_SAVE", 0)
     with monkeypatch.context() as patch:
         step = TaskModule.training_step
         patch.setattr(TaskModule, "training_step", lambda self, *rest: step(self, *rest) if self.epoch < 2 else 1 / 0)

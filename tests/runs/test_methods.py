@@ -51,7 +51,8 @@ def kill(at, nth, number):
 def stored(run):
     """All that a run has learnt and logged."""
     checkpoint, events = torch.load(run / "last.ckpt"), EventAccumulator(str(run)).Reload()
-    scalars = {tag: [(event.step, event.value) for event in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
+    tags = set(events.Tags()["scalars"]) - {"speed/images_per_second"}
+    scalars = {tag: [(event.step, event.value) for event in events.Scalars(tag)] for tag in tags}
     parts = {key: checkpoint.get(key) for key in ("state_dict", "callbacks", "optimizer_states", "head")}
     return processes.checksum(parts), toys.results_of(run)["accuracy_matrix"], scalars
 

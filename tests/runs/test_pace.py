@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cl_lightning.runs import pace
+from cl_lightning.runs import folder, pace
 
 
 def saves(epoch_seconds, seconds_a_class):
@@ -12,11 +12,11 @@ def saves(epoch_seconds, seconds_a_class):
     clock, moments, spent = SimpleNamespace(now=0.0), [], 0.0
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pace, "time", SimpleNamespace(monotonic=lambda: clock.now))
-        chosen = pace.Pace(0.0)
+        chosen = pace.Pace(0.0, folder.WORK_PER_SAVE)
         for epoch in range(300):
             clock.now, classes = clock.now + epoch_seconds, 10 * (epoch // 30 + 1)
             if chosen.is_due(classes, is_task_end=epoch % 30 == 29):
-                with chosen.saving(classes):
+                with chosen.timing(classes):
                     clock.now, spent = clock.now + seconds_a_class * classes, spent + seconds_a_class * classes
                 moments.append(epoch)
     return moments, spent, clock.now

@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import accuracy_score
 
-from cl_lightning.tasks.metrics import TaskAccuracy, summarise
+from cl_lightning.tasks.metrics import TaskAccuracy
+from cl_lightning.tasks.scores import summarise
 
 
 def test_summary_worked_by_hand():

@@ -1,0 +1,59 @@
+"""How far the tasks' updates of the FMM lie in the same subspace (HDSD, Figure 1)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cl_lightning.clip import ClipModule
+from cl_lightning.drawing import task_map
+from cl_lightning.tasks import Mechanism
+
+RANK = 10
+
+
+def update_subspace(change: Tensor, rank: int) -> Tensor:
+    """Return the inputs on which a change of a linear map acts most, as orthonormal columns."""
+    return torch.linalg.eigh(change.T @ change).eigenvectors[:, -rank:].clone()
+
+
+def overlap(first: Tensor, second: Tensor) -> float:
+    """Return the mean squared cosine of the principal angles: 1 for one subspace, and 0 for orthogonal ones."""
+    return (first.T @ second).square().sum().item() / first.shape[1]
+
+
+class UpdateOverlap(Mechanism[ClipModule]):
+    """Only watches, so every run on CLIP has it. It passes over a task that changed nothing, or that it did not see."""
+
+    charts = {"Overlap with earlier tasks' updates": "subspaces/"}
+
+    def __init__(self) -> None:
+        self.before: Tensor | None = None
+        self.subspaces: dict[int, Tensor] = {}  # by task
+
+    def on_task_start(self, module: ClipModule) -> None:
+        self.before = module.fmm.matrix()
+
+    def on_task_end(self, module: ClipModule) -> None:
+        before, self.before = self.before, None
+        if before is None or not (change := (module.fmm.matrix() - before).cpu()).any() or not change.isfinite().all():
+            return
+        newest = update_subspace(change / change.abs().max(), min(RANK, len(change) // 4 + 1))
+        if self.subspaces:
+            earlier = [overlap(newest, each.cpu()) for each in self.subspaces.values()]
+            module.show("subspaces/mean_overlap", sum(earlier) / len(earlier))
+            module.show("subspaces/overlap", self._draw)
+        self.subspaces[module.task] = newest
+
+    def _draw(self, axes: Any) -> None:
+        known = {task: each.cpu() for task, each in self.subspaces.items()}
+        tasks = range(max(known) + 1)
+        rows = [[overlap(known[i], known[j]) if {i, j} <= known.keys() else None for j in tasks] for i in tasks]
+        task_map(rows, 1, 2, title="Overlap of the tasks' updates", xlabel="Task", ylabel="Task")(axes)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Not by `saved`, since a model that lacks this state can still learn more."""
+        return {"before": self.before, "subspaces": self.subspaces}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.before, self.subspaces = state_dict["before"], state_dict["subspaces"]

@@ -1,0 +1,101 @@
+"""Finds finished runs, and reads what a report needs of them."""
+
+import json
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from cl_lightning.errors import InputError, blame, some
+from cl_lightning.files import check_format, read_text
+from cl_lightning.runs.config import Settings
+from cl_lightning.runs.identity import that_matter
+from cl_lightning.runs.results import CONFIG, CONFIG_HEADER, FORMAT_VERSION, RESULTS
+from cl_lightning.tasks.scores import NAMES, Row, seen_accuracy
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """What a run learnt from, in which tasks, and what it was scored on."""
+
+    benchmark: str | None
+    classes: list[str]
+    task_sizes: list[int]
+    images: int
+    scored_on: str
+    split_hash: str
+    weights: dict[str, str]
+    learnt_from: str | None
+
+
+@dataclass(frozen=True)
+class Run:
+    path: Path
+    settings: Settings
+    flags: Settings  # the settings that matter, by the names of their flags
+    protocol: Protocol
+    seed: int
+    exemplars: int
+    scores: dict[str, float | None]
+    matrix: list[list[float | None]]
+    curve: Row  # the accuracy on all classes seen, after each task
+
+
+def _number(value: Any) -> float | None:
+    if value is not None and not 0 <= value <= 100.001:
+        raise ValueError(f"{value} is no percentage")
+    return value
+
+
+def read_run(folder: Path) -> Run:
+    faults = (LookupError, TypeError, ValueError, AttributeError, yaml.YAMLError)
+    with blame(f"{folder / CONFIG} is damaged", *faults):
+        settings = yaml.safe_load(read_text(folder / CONFIG))
+        flags = that_matter(settings)
+    with blame(f"{folder / RESULTS} is damaged", *faults):
+        results = json.loads(read_text(folder / RESULTS))
+        check_format(folder / RESULTS, results["format_version"], FORMAT_VERSION)
+        source, counts, sizes = results["provenance"], results["test_counts"], [*map(int, results["task_sizes"])]
+        matrix = [[*map(_number, row)] for row in results["accuracy_matrix"]]
+        if not sizes or [len(row) for row in matrix] != [*range(1, len(sizes) + 1)]:
+            raise ValueError("its accuracy matrix does not fit its tasks")
+        split, weights = (source["scored_on"], source["split_hash"]), {"model": ""} | source["weights"]
+        protocol = Protocol(
+            source["benchmark"], results["classes"], sizes, sum(counts), *split, weights, source.get("learnt_from")
+        )
+        scores, curve = {key: _number(results[key]) for key in NAMES}, [seen_accuracy(row, counts) for row in matrix]
+        return Run(
+            folder, settings, flags, protocol, int(source["seed"]), int(source["exemplars"]), scores, matrix, curve
+        )
+
+
+def _runs_below(path: Path) -> Iterator[Path]:
+    """Other programs have files of these names too, so a run is known by its config's first line."""
+    for folder, below, names in os.walk(path):
+        below[:] = sorted(name for name in below if not name.startswith("."))
+        if CONFIG in names and CONFIG_HEADER.encode().strip() in Path(folder, CONFIG).read_bytes():
+            yield Path(folder)
+
+
+def find_runs(paths: Sequence[Path]) -> list[Run]:
+    """Read each run that is at or below one of `paths` once, and leave out those that have not finished."""
+    folders: dict[Path, Path] = {}
+    for given in map(Path.expanduser, paths):
+        path = given.parent if given.name in (RESULTS, CONFIG) and given.is_file() else given
+        with blame(f"cannot read {path}", OSError):
+            if not (found := [*_runs_below(path)]):
+                lack = f"no {CONFIG} that a run wrote" if path.is_dir() else "no folder of that name"
+                raise InputError(f"{path} holds no run: there is {lack}.")
+        folders |= {folder.resolve(): folder for folder in found}
+    unfinished = [str(folder) for folder in folders.values() if not (folder / RESULTS).exists()]
+    if len(unfinished) == len(folders):
+        raise InputError(f"No run has finished: {some(unfinished)}. A run's own command goes on with it.")
+    if unfinished:
+        log.warning("Left out runs that have not finished (%d): %s.", len(unfinished), some(unfinished))
+    return [read_run(folder) for folder in folders.values() if str(folder) not in unfinished]

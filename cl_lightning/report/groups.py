@@ -1,0 +1,124 @@
+"""Folds runs that differ only in seed into rows, and sorts the rows into groups that can be compared."""
+
+import logging
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from statistics import fmean, stdev
+from typing import NamedTuple, TypeVar
+
+from cl_lightning.report.finding import Protocol, Run
+from cl_lightning.report.methods import method_of
+from cl_lightning.report.papers import Figures, figures_for
+from cl_lightning.runs.identity import differences, weight_differences
+
+Item = TypeVar("Item")
+SEED = "seed_everything"
+log = logging.getLogger(__name__)
+
+
+class Spread(NamedTuple):
+    mean: float
+    sd: float | None  # of the sample, where there are two values or more
+
+
+def spread(values: Iterable[float | None]) -> Spread | None:
+    known = [value for value in values if value is not None]
+    return Spread(fmean(known), stdev(known) if len(known) > 1 else None) if known else None
+
+
+@dataclass
+class Row:
+    """Runs that differ only in their seeds."""
+
+    runs: list[Run]
+    name: str
+    method: str
+    paper: Figures | None
+
+    def score(self, key: str) -> Spread | None:
+        return spread(run.scores[key] for run in self.runs)
+
+
+@dataclass
+class Group:
+    """Rows that had one protocol."""
+
+    number: int
+    rows: list[Row]
+    mismatches: list[str]  # with the first group
+
+    @property
+    def protocol(self) -> Protocol:
+        return self.rows[0].runs[0].protocol
+
+    @property
+    def title(self) -> str:
+        protocol, weights = self.protocol, self.protocol.weights
+        sizes = " + ".join(f"{len([*same])} × {size}" for size, same in groupby(protocol.task_sizes))
+        encoder = f"{weights['model']} ({weights.get('pretrained') or 'its own weights'})"
+        images = f"{protocol.images:,} {protocol.scored_on} images"
+        return f"{self.number}. {protocol.benchmark or 'Own data'}, tasks of {sizes} classes, {images}, {encoder}"
+
+    @property
+    def notes(self) -> list[str]:
+        warning = [f"Not comparable with 1: other {', '.join(self.mismatches)}."] if self.mismatches else []
+        return [*warning, *dict.fromkeys(f"Paper: {row.paper.source}" for row in self.rows if row.paper)]
+
+
+def mismatches(first: Protocol, second: Protocol) -> list[str]:
+    """Name what keeps two runs from being compared."""
+    has_same_classes = sorted(first.classes) == sorted(second.classes)
+    found = {
+        "weights": weight_differences(first.weights, second.weights) or first.learnt_from != second.learnt_from,
+        "classes": not has_same_classes,
+        "split": has_same_classes and first.split_hash != second.split_hash,
+        "class order": has_same_classes and first.classes != second.classes,
+        "tasks": first.task_sizes != second.task_sizes,
+    }
+    return [name for name, differs in found.items() if differs]
+
+
+def _partition(items: Iterable[Item], differ: Callable[[Item, Item], object]) -> list[list[Item]]:
+    parts: list[list[Item]] = []
+    for item in items:
+        if part := next((part for part in parts if not any(differ(other, item) for other in part)), None):
+            part.append(item)
+        else:
+            parts.append([item])
+    return parts
+
+
+def _changes(first: Run, second: Run) -> list[str]:
+    return differences(first.settings | {SEED: None}, second.settings | {SEED: None})
+
+
+def _row(runs: Sequence[Run]) -> Row:
+    by_seed: dict[int, Run] = {}
+    for run in runs:
+        if (kept := by_seed.setdefault(run.seed, run)) is not run:  # it would shrink the standard deviation
+            log.warning("Left out %r, which repeats the settings and the seed of %r.", str(run.path), str(kept.path))
+    runs = [by_seed[seed] for seed in sorted(by_seed)]
+    paths = (run.path.resolve() for run in runs)
+    names = dict.fromkeys(re.sub(r"[\W_]*seed[\W_]?\d+$", "", path.name) or path.parent.name for path in paths)
+    return Row(runs, ", ".join(names), method_of(runs[0]), figures_for(runs[0]))
+
+
+def _tell_apart(rows: Sequence[Row]) -> None:
+    """Add to rows of one name and method the settings in which they differ."""
+    for alike in _partition(rows, lambda a, b: (a.name, a.method) != (b.name, b.method)):
+        keys = dict.fromkeys(key for row in alike for key in _changes(alike[0].runs[0], row.runs[0]))
+        for row in alike if keys else ():
+            flags = row.runs[0].flags
+            row.name += f" ({', '.join(f'{key}={flags[key]}' if key in flags else key for key in keys)})"
+
+
+def group(runs: Sequence[Run]) -> list[Group]:
+    groups: list[Group] = []
+    for number, alike in enumerate(_partition(runs, lambda a, b: mismatches(a.protocol, b.protocol)), start=1):
+        _tell_apart(rows := [_row(each) for each in _partition(alike, _changes)])
+        against = [run.protocol for row in groups[0].rows for run in row.runs] if groups else []
+        found = dict.fromkeys(name for other in against for name in mismatches(other, alike[0].protocol))
+        groups.append(Group(number, rows, [*found]))
+    return groups

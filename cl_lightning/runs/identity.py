@@ -1,0 +1,31 @@
+"""What makes two runs the same, as far as their settings and results tell. It imports nothing slow."""
+
+from cl_lightning.runs.config import Settings, flatten
+
+# The Trainer's settings that change what is learnt. The others may differ when a run resumes.
+LEARNING = ("precision", "accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm")
+# These may differ too. Images, lists and weights are known by their contents, wherever they have moved.
+PLACES = ("data.root", "data.split_file", "data.class_order", "model.pretrained")
+FREE = (*PLACES, "model.encoder.model", "model.encoder.pretrained", "data.workers")
+
+
+def that_matter(settings: Settings) -> Settings:
+    """Return a run's resolved settings by the names of their flags, without the Trainer's that change nothing."""
+    return flatten(settings | {"trainer": {key: settings["trainer"][key] for key in LEARNING}})
+
+
+def differences(saved: Settings, given: Settings) -> list[str]:
+    """Name the settings that would make another run of it."""
+    old, new = that_matter(saved), that_matter(given)
+    keys = [key for key in old | new if old.get(key) != new.get(key) and key not in FREE]
+    orders = {tuple(name for name, value in each.get("mechanisms", {}).items() if value) for each in (saved, given)}
+    return keys or ["the order of mechanisms"] * (len(orders) > 1)
+
+
+def weight_differences(first: dict[str, str], second: dict[str, str]) -> list[str]:
+    """Name what differs between two descriptions of pretrained weights."""
+    # A features folder need not have a hash, and a checkpoint with all weights needs no file to take one of.
+    keys = (first.keys() | second.keys()) - ({"sha256"} - (first.keys() & second.keys()))
+    if "sha256" in keys and first["sha256"] == second["sha256"]:  # a file or a folder may have been renamed
+        keys -= {"pretrained", "model"} if first["model"].startswith("local-dir:") else {"pretrained"}
+    return sorted(key for key in keys if first.get(key) != second.get(key))
