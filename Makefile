@@ -21,7 +21,7 @@ $(TABLES): install
 	$(BIN)/python benchmarks/tables.py $@ $(ARGS)
 
 test: install
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .

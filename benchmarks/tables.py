@@ -122,14 +122,14 @@ def main(
     Args:
         cifar100: Its --data.root, as are the next three. Without one, it is downloaded.
         on: Experiments in place of the paper's, such as [cifar100_b0inc10].
-        rows: Rows in place of the paper's, such as [rapf, no_gfm no_hlm].
+        rows: Rows in place of the paper's, such as [default, no_gfm no_hlm].
         flags: More flags for each run, such as --flags=--trainer.devices=4.
         jobs: Runs at a time.
     """
     roots = {"cifar100": cifar100, "imagenet100": imagenet100, "imagenet_r": imagenet_r, "caltech256": caltech256}
     commands, folders = [], []
     for seed, experiment, row in product(range(seeds), on or TABLES[table][0], rows or TABLES[table][1]):
-        words = shlex.split(f"{experiment} {row}")
+        words = [word for word in shlex.split(f"{experiment} {row}") if word != "default"]
         if (folder := out.expanduser() / folder_name(words, seed)) not in folders:
             configs, own = command(words, roots)
             commands.append((configs, [*shlex.split(flags), *own, f"--seed_everything={seed}", f"--run_dir={folder}"]))

@@ -3,19 +3,46 @@
 # The verbs import PyTorch only when they run, so that help and mistakes are answered at once.
 
 import argparse
+import gc
 import inspect
 import logging
 import os
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any, cast
 
-from cl_lightning.errors import InputError
+import cl_lightning
+from cl_lightning.errors import InputError, suggest
 from cl_lightning.escaping import printable
 from cl_lightning.runs import config
 from cl_lightning.stopping import ending_on_signals, fail, is_speaker
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    """The garbage collector would walk through the libraries' objects again and again, for seconds in all."""
+    is_fresh = "torch" not in sys.modules
+    gc.disable()
+    try:
+        yield
+    finally:
+        if is_fresh:
+            gc.freeze()
+        gc.enable()
+
+
+@_importing()
+def _verbs() -> Any:
+    return import_module("cl_lightning.runs.verbs")
+
+
+@_importing()
+def _load(model: Path, device: str | None, weights: Path | None) -> Any:
+    return cl_lightning.load(model, device, weights)
 
 
 def fit(configs: list[str], flags: list[str]) -> None:
@@ -25,49 +52,38 @@ def fit(configs: list[str], flags: list[str]) -> None:
     --mechanisms.NAME.KEY, --trainer.devices. With a config, --help lists them and --print_config shows their values.
     """
     settings = config.load(configs)
-    from cl_lightning.runs import verbs
-
-    verbs.fit(settings, "+".join(Path(name).stem for name in configs), flags)
+    _verbs().fit(settings, "+".join(Path(name).stem for name in configs), flags)
 
 
 def test(run: Path, flags: list[str]) -> None:
     """Score a finished run again. With --data.root, on other images of the same classes."""
-    from cl_lightning.runs import verbs
-
-    verbs.test(run, flags)
+    _verbs().test(run, flags)
 
 
 def predict(model: Path, paths: list[Path], top_k: int, format: str, device: str | None, weights: Path | None) -> None:
     """Print the likeliest class of each image, in files and below folders."""
+    predictions = _load(model, device, weights).stream(paths, top_k)
     from cl_lightning.runs.listing import WRITERS
-    from cl_lightning.runs.model import load
 
-    predictions = load(model, device, weights).stream(paths, top_k)
     cast(Any, sys.stdout).reconfigure(encoding="utf-8")
     WRITERS[format](predictions, sys.stdout)
 
 
 def learn(run: Path, folder: Path, run_dir: Path | None, flags: list[str]) -> None:
     """Add a folder's classes to a finished model, without its old images. It takes the flags of `fit`."""
-    from cl_lightning.runs import verbs
-
-    verbs.learn(run.expanduser(), folder, run_dir, flags)
+    _verbs().learn(run.expanduser(), folder, run_dir, flags)
 
 
 def export(model: Path, out: Path, container: str, weights: Path | None) -> None:
     """Write a small model for prediction."""
-    from cl_lightning.runs.model import load
-
-    load(model, "cpu", weights).export(out, container)
+    _load(model, "cpu", weights).export(out, container)
     print(f"Exported to {out}")
 
 
 def encode(configs: list[str], out: Path, flags: list[str]) -> None:
     """Write a data set's CLIP features, to train from on any machine. It takes the flags of `fit`."""
     settings = config.load(configs)
-    from cl_lightning.runs import verbs
-
-    verbs.encode(settings, out.expanduser(), flags)
+    _verbs().encode(settings, out.expanduser(), flags)
 
 
 def report(runs: list[Path], outs: list[Path]) -> None:
@@ -126,6 +142,8 @@ def _parse(arguments: Sequence[str]) -> tuple[Callable[..., None], dict[str, Any
         )
         for names, options in (ARGUMENTS[key] for key in inspect.signature(verb).parameters if key in ARGUMENTS):
             sub.add_argument(*names, **options)
+    if arguments and arguments[0] not in VERBS and (hint := suggest(arguments[0], VERBS)):
+        parser.error(f"there is no command {arguments[0]!r}.{hint}")
     known, flags = parser.parse_known_args(arguments)
     verb = VERBS[vars(known).pop("verb")]
     if "flags" in inspect.signature(verb).parameters:

@@ -28,6 +28,12 @@ def test_configs_and_help_do_not_import_pytorch():
     assert "Learn the tasks in order" in command("--help").stdout
 
 
+def test_a_mistyped_verb_gets_the_nearest(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["reprot", "runs"])
+    assert "Did you mean report?" in capsys.readouterr().err
+
+
 def test_help_with_a_config_lists_the_settings(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["fit", "--config", "digits", "--help"])

@@ -30,12 +30,15 @@ def test_the_tuned_encoder_matches_open_clip_and_knows_a_flower(tmp_path, device
     for index, picture in enumerate(pictures):
         picture.save(tmp_path / f"{index}.png")
     encoder = ClipEncoder("ViT-B-16")  # the name without QuickGELU, which these weights must get all the same
-    text = encoder.encode_texts(["a photo of a temple.", "a photo of a flower.", "a photo of a dog."])
+    prompts = ["a photo of a temple.", "a photo of a flower.", "a photo of a dog that sleeps in the sun."]
+    text = encoder.encode_texts(prompts)
     found = encoder.encode_images([FileImage(f"{index}.png") for index in (0, 1)], device)["features"]
     assert (found @ F.normalize(text).T).argmax(1).tolist() == [0, 1]
     model, transform = open_clip.create_model_from_pretrained("ViT-B-16-quickgelu", "openai")
     with torch.no_grad():
         expected = model.eval().encode_image(torch.stack(list(map(transform, pictures))))
+        tokens = open_clip.tokenize(prompts)
+        torch.testing.assert_close(text, model.encode_text(tokens), atol=1e-4, rtol=1e-4)
     assert F.cosine_similarity(found, expected).min() > 0.998
 
 

@@ -16,6 +16,7 @@ from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from sklearn.datasets import load_sample_images
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from cl_lightning.callbacks.task_metrics import TaskMetrics
 from cl_lightning.cli import main
@@ -26,7 +27,8 @@ from cl_lightning.tasks.loop import TRAINER_SETTINGS
 from cl_lightning.vim import VimModule
 from cl_lightning.vim.augmentation import Augmentation
 
-SHARED = Path(__file__).parents[2] / "shared"
+ROOT = Path(__file__).parents[1]
+SHARED = ROOT.parent / "shared"
 WIDTH = 16
 QUIET = TRAINER_SETTINGS | {"accelerator": "cpu", "logger": False}
 QUIET |= dict.fromkeys(("enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
@@ -168,6 +170,13 @@ def python(*arguments, **variables):
 
 def results_of(run):
     return json.loads((run / "results.json").read_text())
+
+
+def curves(run):
+    """Return the steps and values of each of TensorBoard's scalars but the speed, which no run repeats."""
+    events = EventAccumulator(str(run)).Reload()
+    tags = set(events.Tags()["scalars"]) - {"speed/images_per_second"}
+    return {tag: [(event.step, event.value) for event in events.Scalars(tag)] for tag in tags}
 
 
 def weights_of(run):

@@ -18,7 +18,7 @@ def quantile_fusion(old: Tensor, new: Tensor, offset: float, quantile: float) ->
 
 
 def _draw_histogram(gamma: Tensor, tau: float, task: int, axes: Any) -> None:
-    axes.hist(gamma.flatten().cpu().numpy(), 60, log=True, histtype="stepfilled")
+    axes.hist(gamma.flatten().cpu().double().numpy(), 60, log=True, histtype="stepfilled")
     axes.axvline(tau, color="crimson", label=f"τ = {tau:.3f}")
     axes.set(title=f"Relative change in task {task + 1}", xlabel="Γ", ylabel="Weights")
     axes.legend(loc="upper center")

@@ -6,7 +6,6 @@ from torch import Tensor
 
 from cl_lightning.callbacks.gaussian_replay import GaussianReplay
 from cl_lightning.clip import ClipModule
-from cl_lightning.errors import InputError
 from cl_lightning.tasks import Mechanism, Step
 
 
@@ -38,9 +37,7 @@ class HardPairs(Mechanism[ClipModule]):
         self.distance, self.samples, self.margin = float(distance), int(samples), float(margin)
 
     def on_build(self, module: ClipModule) -> None:
-        if (replay := module.mechanism(GaussianReplay)) is None:
-            raise InputError("HardPairs samples from the Gaussians of GaussianReplay: add that mechanism too.")
-        self._replay = replay
+        self._replay = module.needed(GaussianReplay, by=self)
 
     def on_epoch_begin(self, module: ClipModule) -> None:
         pairs = hard_pairs(module.text.cpu(), module.new_labels, self.distance)

@@ -40,7 +40,7 @@ class InfSsm(Mechanism[VimModule]):
         self.weight, self.kind, self.blocks, self.b_weight = float(weight), kind, blocks, float(b_weight)
 
     def on_build(self, module: VimModule) -> None:
-        self._snapshot, every = Snapshot.needed_by(self, module), range(len(module.network.layers))
+        self._snapshot, every = module.needed(Snapshot, by=self), range(len(module.network.layers))
         blocks = every if self.blocks is None else sorted(set(self.blocks))
         if not blocks or blocks[-1] not in every:
             raise InputError(f"Inf-SSM's blocks must be some of 0 to {every[-1]}, but are {self.blocks}.")

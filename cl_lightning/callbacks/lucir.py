@@ -61,7 +61,7 @@ class Lucir(Rehearsal):
         self.weight, self.margin, self.rivals, self.scale = float(weight), float(margin), int(rivals), float(scale)
 
     def on_build(self, module: VimModule) -> None:
-        self._snapshot = Snapshot.needed_by(self, module)
+        self._snapshot = module.needed(Snapshot, by=self)
         self._head = module.network.head = CosineHead(module.network.get_parameter("head.weight"), self.scale)
 
     def _classes(self, module: VimModule) -> list[tuple[Tensor, Tensor]]:

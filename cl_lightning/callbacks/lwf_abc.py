@@ -28,7 +28,7 @@ class LwfAbc(Mechanism[VimModule]):
         self.weight = float(weight)
 
     def on_build(self, module: VimModule) -> None:
-        self._snapshot = Snapshot.needed_by(self, module)
+        self._snapshot = module.needed(Snapshot, by=self)
 
     def loss(self, module: VimModule, step: Step) -> dict[str, Tensor]:
         if not module.task:

@@ -6,7 +6,6 @@ import torch
 from lightning import LightningModule, Trainer
 from torch import Tensor
 
-from cl_lightning.errors import InputError
 from cl_lightning.tasks import Mechanism, Step
 from cl_lightning.vim import Vim, VimModule
 from cl_lightning.vim.network import Output
@@ -21,12 +20,6 @@ class Snapshot(Mechanism[VimModule]):
         self.weights: dict[str, Tensor] = {}
         self._network: Vim | None = None
         self._latest: Output | None = None
-
-    @staticmethod
-    def needed_by(mechanism: Mechanism, module: VimModule) -> "Snapshot":
-        if (snapshot := module.mechanism(Snapshot)) is None:
-            raise InputError(f"{type(mechanism).__name__} distils from the old model: add the mechanism Snapshot too.")
-        return snapshot
 
     def on_task_start(self, module: VimModule) -> None:
         self.weights = module.copy_weights() if module.task else {}

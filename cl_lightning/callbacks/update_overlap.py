@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from lightning import Trainer
 from torch import Tensor
 
 from cl_lightning.clip import ClipModule
@@ -31,10 +32,12 @@ class UpdateOverlap(Mechanism[ClipModule]):
         self.before: Tensor | None = None
         self.subspaces: dict[int, Tensor] = {}  # by task
 
-    def on_task_start(self, module: ClipModule) -> None:
-        self.before = module.fmm.matrix()
+    def on_epoch_begin(self, module: ClipModule) -> None:
+        if module.epoch == 0:
+            self.before = module.fmm.matrix()
 
-    def on_task_end(self, module: ClipModule) -> None:
+    def on_validation_start(self, trainer: Trainer, module: Any) -> None:
+        """By now a task's hooks have run, and all ranks hold the same weights."""
         before, self.before = self.before, None
         if before is None or not (change := (module.fmm.matrix() - before).cpu()).any() or not change.isfinite().all():
             return

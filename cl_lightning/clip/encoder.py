@@ -12,6 +12,7 @@ from torch import Tensor
 
 from cl_lightning.clip.cache import FeatureCache
 from cl_lightning.clip.table import columns, feature_table
+from cl_lightning.clip.text import text_features
 from cl_lightning.clip.tower import FEATURES, Tower, build_tower, fastest_dtype
 from cl_lightning.clip.weights import ClipWeights
 from cl_lightning.errors import InputError
@@ -74,18 +75,16 @@ class ClipEncoder:
 
     @torch.no_grad()
     def encode_texts(self, texts: Sequence[str]) -> Tensor:
-        """Return the texts' features, not normalised. They are few, so they take float32 on the CPU."""
+        """Return the texts' features, not normalised."""
         cache = FeatureCache(self.weights.fingerprint, "text")
-        keys = [hashlib.sha256(text.encode(errors="surrogatepass")).digest() for text in texts]
-        found = {key: torch.tensor(vector) for key, vector in cache.read(keys)}
-        if missing := [(key, text) for key, text in zip(keys, texts, strict=True) if key not in found]:
-            model, tokenize = self.weights.load(), self.weights.tokenizer()
+        keys = {text: hashlib.sha256(text.encode(errors="surrogatepass")).digest() for text in texts}
+        found = {key: torch.tensor(vector) for key, vector in cache.read(keys.values())}
+        if missing := [text for text, key in keys.items() if key not in found]:
             with cache:
-                for start in range(0, len(missing), 16):
-                    some_keys, some_texts = zip(*missing[start : start + 16], strict=True)
-                    cache.put(some_keys, vectors := model.encode_text(tokenize(list(some_texts))))
-                    found.update(zip(some_keys, vectors, strict=True))
-        return torch.stack([found[key] for key in keys])
+                for batch, vectors in text_features(self.weights, missing):
+                    cache.put(its_keys := [keys[text] for text in batch], vectors)
+                    found.update(zip(its_keys, vectors, strict=True))
+        return torch.stack([found[keys[text]] for text in texts])
 
     def encode_images(
         self, images: Sequence[ImageRef], device: torch.device = CPU, outputs: Sequence[str] = (FEATURES,)

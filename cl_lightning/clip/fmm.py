@@ -4,10 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from cl_lightning.products import linear
+
 
 def cosines(features: Tensor, text: Tensor) -> Tensor:
     """Compare each row of `features` with each unit row of `text`."""
-    return F.linear(features, text) / features.norm(dim=1, keepdim=True).clamp(1e-12)
+    return linear(features, text) / features.norm(dim=1, keepdim=True).clamp(1e-12)
 
 
 class LowRank(nn.Module):
@@ -59,5 +61,5 @@ class FeatureModulation(nn.Module):
         return whole
 
     def forward(self, x: Tensor) -> Tensor:
-        y = F.linear(x, self.fixed.add(self.general, alpha=self.alphas[1]))
+        y = linear(x, self.fixed.add(self.general, alpha=self.alphas[1]))
         return y if self.current is None else y.add(self.current(x), alpha=self.alphas[2])

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from cl_lightning.products import linear
+
 JITTER = 1e-4
 ROWS_AT_ONCE = 256  # copies of whole classes would leave holes in the heap that add up to the size of the data
 
@@ -43,4 +45,5 @@ def draw(means: Sequence[Tensor], factors: Sequence[Tensor], labels: Tensor, gen
     ranked, order = labels.sort(stable=True)
     present, counts = ranked.unique_consecutive(return_counts=True)
     parts = zip(present.tolist(), noise.split(counts.tolist()), strict=True)
-    return torch.cat([torch.addmm(means[label], part, factors[label].T) for label, part in parts])[order.argsort()]
+    samples = torch.cat([linear(part, factors[label]).add_(means[label]) for label, part in parts])
+    return samples.index_select(0, order.argsort())

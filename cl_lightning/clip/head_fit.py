@@ -9,6 +9,7 @@ from torch import Tensor
 from cl_lightning.clip.discriminants import PRIOR_NOISE_RATIO, Discriminants
 from cl_lightning.clip.moments import Moments
 from cl_lightning.clip.simulation import MOST_AXES, Draws, simulate
+from cl_lightning.products import linear
 
 DRAWS = 40_000
 MOST_CLASSES = 2_000  # which leaves each class 20 draws
@@ -75,7 +76,7 @@ def _free(draws: Draws, labels: Tensor, offsets: Tensor, decay: Tensor) -> tuple
 
     def loss() -> Tensor:
         penalty = ((step * weight).square().sum(1) @ decay + 0.1 * decay.min() * bias @ bias) / 2
-        return F.cross_entropy(F.linear(white, step * weight, bias) + offsets, labels) + penalty
+        return F.cross_entropy(linear(white, step * weight) + bias + offsets, labels) + penalty
 
     _minimise(loss, [weight, bias], STEPS)
     return SHARPENING * whitening @ (step * weight).T, SHARPENING * bias

@@ -18,7 +18,7 @@ from cl_lightning.errors import InputError, some
 from cl_lightning.tasks import TaskModule
 from cl_lightning.tasks.samples import FeatureOrigin, Samples
 
-ROWS_AT_ONCE = 1024
+ROWS_AT_ONCE = 256
 
 
 class ClipModule(TaskModule):

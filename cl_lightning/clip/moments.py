@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from cl_lightning.products import linear
+
 PANEL = 256
 
 
@@ -51,8 +53,9 @@ class Moments:
     def _add_scatter(self, rows: Tensor) -> None:
         stops = [min(start + PANEL, rows.shape[1]) for start in range(0, rows.shape[1], PANEL)]
         self.panels = self.panels or [torch.zeros((stop - 1) % PANEL + 1, stop) for stop in stops]
+        columns = rows.T.contiguous()
         for panel, stop in zip(self.panels, stops, strict=True):
-            panel.addmm_(rows[:, stop - len(panel) : stop].T, rows[:, :stop])
+            panel += linear(columns[stop - len(panel) : stop], columns[:stop])
 
     def scatter(self) -> Tensor:
         """Return the classes' summed scatter, as a new matrix."""
@@ -67,8 +70,8 @@ class Moments:
         product = torch.zeros_like(x)
         for panel in self.panels:
             start, stop = panel.shape[1] - len(panel), panel.shape[1]
-            product[start:stop] += panel @ x[:stop]
-            product[:start] += panel[:, :start].T @ x[start:stop]
+            product[start:stop] += linear(panel, x[:stop].T)
+            product[:start] += linear(panel[:, :start].T, x[start:stop].T)
         return product
 
     def in_order(self, labels: list[int]) -> "Moments":

@@ -15,12 +15,22 @@ import torch
 from open_clip.pretrained import download_pretrained, download_pretrained_from_hf
 from safetensors import SafetensorError
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from cl_lightning.errors import InputError, blame, suggest
 from cl_lightning.files import file_sha256
 
 PREPROCESSING = ("mean", "std", "interpolation", "resize_mode")
 NO_TEXT = {"layers": 1, "width": 1, "heads": 1, "vocab_size": 1, "context_length": 1}  # open_clip insists on some
+
+
+class _NoRandomStart(TorchFunctionMode):
+    """Leaves new layers unfilled. Drawing weights that the file then replaces takes longer than reading it."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(function, "__name__", "") in ("uniform_", "normal_", "kaiming_uniform_"):
+            return args[0] if args else kwargs["tensor"]
+        return function(*args, **kwargs or {})
 
 
 def _without_copying() -> AbstractContextManager:
@@ -135,7 +145,7 @@ class ClipWeights:
         """Build the model in float32 on the CPU. open_clip reads tensors only, and runs no code from the file."""
         file = None if self._is_repository else str(self._files[0])
         faults = (OSError, EOFError, ImportError, RuntimeError, ValueError, SafetensorError, pickle.UnpicklingError)
-        with blame(f"cannot load {file or 'the weights'} as {self.model}", *faults), patched:
+        with blame(f"cannot load {file or 'the weights'} as {self.model}", *faults), patched, _NoRandomStart():
             with torch.random.fork_rng(devices=[]):  # or a run's random numbers would depend on what is cached
                 options = self._options | changes
                 model = open_clip.create_model(self._architecture, file, require_pretrained=True, **options)

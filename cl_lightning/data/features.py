@@ -20,7 +20,7 @@ FORMAT_VERSION = 1
 SPLITS = ("train", "test")
 ENCODER_KEYS = ("model", "pretrained", "image_size", "sha256")
 FAULTS = (OSError, SafetensorError, ValueError)
-BLOCK_ROWS = 2048
+BLOCK_NUMBERS = 2**20  # larger blocks would each get fresh memory from the system, which is slow
 
 
 def feature_files(folder: Path) -> list[Path]:
@@ -80,8 +80,9 @@ def _read_split(path: Path) -> tuple[Samples, list[str], FeatureOrigin]:
     if ((labels < 0) | (labels >= len(classes))).any():
         raise InputError(f"{path} has labels outside its {len(classes)} classes.")
     widths = {name: shape[1] for name, shape in shapes.items()}
-    blocks = [Block(path, outputs, slice(start, start + BLOCK_ROWS)) for start in range(0, len(labels), BLOCK_ROWS)]
-    rows = [FeatureRow(blocks[row // BLOCK_ROWS], row % BLOCK_ROWS) for row in range(len(labels))]
+    size = 1 + BLOCK_NUMBERS // max(1, sum(widths.values()))
+    blocks = [Block(path, outputs, slice(start, start + size)) for start in range(0, len(labels), size)]
+    rows = [FeatureRow(blocks[row // size], row % size) for row in range(len(labels))]
     samples = numbered(path.stem, labels, rows) if ids is None else Samples(labels, ids, rows)
     encoder = {key: metadata[key] for key in ENCODER_KEYS if key in metadata}
     return samples, classes, FeatureOrigin(encoder, texts, path.parent, widths, depth)

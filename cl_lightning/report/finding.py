@@ -14,7 +14,8 @@ from cl_lightning.errors import InputError, blame, some
 from cl_lightning.files import check_format, read_text
 from cl_lightning.runs.config import Settings
 from cl_lightning.runs.identity import that_matter
-from cl_lightning.runs.results import CONFIG, CONFIG_HEADER, FORMAT_VERSION, RESULTS
+from cl_lightning.runs.names import CHECKPOINT, CONFIG, CONFIG_HEADER, RESULTS
+from cl_lightning.runs.results import FORMAT_VERSION
 from cl_lightning.tasks.scores import NAMES, Row, seen_accuracy
 
 log = logging.getLogger(__name__)
@@ -76,10 +77,11 @@ def read_run(folder: Path) -> Run:
 
 
 def _runs_below(path: Path) -> Iterator[Path]:
-    """Other programs have files of these names too, so a run is known by its config's first line."""
+    """Other programs have files of these names too, so a run has all three, or a config that says what it is."""
     for folder, below, names in os.walk(path):
         below[:] = sorted(name for name in below if not name.startswith("."))
-        if CONFIG in names and CONFIG_HEADER.encode().strip() in Path(folder, CONFIG).read_bytes():
+        is_own = CONFIG in names and CONFIG_HEADER.encode().strip() in Path(folder, CONFIG).read_bytes()
+        if is_own or {CONFIG, RESULTS, CHECKPOINT} <= {*names}:
             yield Path(folder)
 
 

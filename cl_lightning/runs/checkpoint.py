@@ -10,8 +10,8 @@ import torch
 
 from cl_lightning.errors import InputError, blame
 from cl_lightning.files import check_format, replacing
+from cl_lightning.runs.names import CHECKPOINT, is_export
 
-CHECKPOINT = "last.ckpt"
 FORMAT_VERSION = 2
 ASSUMED_IMAGES = 100
 
@@ -59,7 +59,7 @@ def read_checkpoint(path: Path, mmap: bool = False) -> dict[str, Any]:
 def read_finished(run: Path) -> tuple[Path, dict[str, Any]]:
     """Return the path and the contents of a finished run's checkpoint. `run` is its folder, or the file itself."""
     path = run if run.is_file() else run / CHECKPOINT
-    if (run / "model.json").is_file():
+    if is_export(run):
         raise InputError(f"{run} is an export, which can only predict. Pass the run folder that it came from.")
     if not path.is_file():
         raise InputError(f"{run} is not a run folder: it has no {CHECKPOINT}.")

@@ -103,7 +103,7 @@ def add(writer: SummaryWriter, tag: str, value: str | Tensor | Drawing, step: in
     if isinstance(value, str):
         writer.add_text(tag, value, step)
     elif isinstance(value, Tensor):
-        if len(finite := value[value.isfinite()].float()):
+        if len(finite := value[value.isfinite()].cpu().double()):
             writer.add_histogram(tag, finite, step, bins=60)
     else:
         picture = Summary.Value(tag=tag, image=Summary.Image(encoded_image_string=rendered(value)))

@@ -16,13 +16,13 @@ from cl_lightning.callbacks.task_metrics import TaskMetrics
 from cl_lightning.errors import InputError, blame, some
 from cl_lightning.files import claiming, read_text, replacing
 from cl_lightning.runs import provenance
-from cl_lightning.runs.checkpoint import CHECKPOINT, read_checkpoint, write_checkpoint
+from cl_lightning.runs.checkpoint import read_checkpoint, write_checkpoint
 from cl_lightning.runs.config import Settings
 from cl_lightning.runs.identity import differences
+from cl_lightning.runs.names import CHECKPOINT, CONFIG, CONFIG_HEADER, RESULTS, is_export
 from cl_lightning.runs.pace import Pace
-from cl_lightning.runs.results import CONFIG, CONFIG_HEADER, RESULTS, Results
+from cl_lightning.runs.results import Results
 from cl_lightning.runs.sameness import OTHER_IMAGES, SameWeights, change_since
-from cl_lightning.runs.stored import is_export
 from cl_lightning.tasks import Mechanism, TaskModule, loop
 from cl_lightning.tasks.ranks import Ranks
 

@@ -64,4 +64,5 @@ def explain(message: str, settings: Settings, files: dict[str, Path], flags: Ite
         return f"{start} no setting {key}{place and f', which is{place}'}." + f" Did you mean {match}?" * bool(match)
     lines = (line.lstrip(" -") for line in message.splitlines())
     causes = "; ".join(dict.fromkeys(line for line in lines if not re.match(SCAFFOLDING, line)))
-    return f"bad setting {key}{place}".strip() + f": {causes}"
+    way_out = ". Put that file beside the config that names it, or its folder on PYTHONPATH." * ("No module" in causes)
+    return f"bad setting {key}{place}".strip() + f": {causes}{way_out}"

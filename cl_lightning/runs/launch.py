@@ -96,6 +96,8 @@ def _disconnect() -> None:
 
 def _start(trainer: Trainer) -> None:
     strategy: Any = trainer.strategy
+    if not torch.cuda.is_available():  # Lightning sets this, and each optimizer step would search for NVIDIA's library
+        os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
     if (given := layout()) and trainer.world_size != (count := given["devices"] * given["num_nodes"]):
         raise InputError(
             f"The launcher started {count} processes, but --trainer.devices and --trainer.num_nodes make "

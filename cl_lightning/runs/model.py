@@ -14,8 +14,8 @@ from torch import Tensor
 from cl_lightning.data.folders import images_below, warn_of
 from cl_lightning.data.images import FileImage, PillowImage
 from cl_lightning.errors import InputError, blame
-from cl_lightning.runs.checkpoint import CHECKPOINT
-from cl_lightning.runs.stored import DESCRIPTION, StoredModel
+from cl_lightning.runs.names import CHECKPOINT, DESCRIPTION
+from cl_lightning.runs.stored import StoredModel
 from cl_lightning.tasks.checking import refuse_unreadable
 from cl_lightning.tasks.pipeline import PROBABILITIES, Encoded
 from cl_lightning.tasks.samples import ImageRef

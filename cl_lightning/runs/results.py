@@ -1,11 +1,10 @@
-"""The two files of a run that can be read without PyTorch."""
+"""The contents of `results.json`, which can be read without PyTorch."""
 
 from typing import Any
 
 from cl_lightning.tasks import Scenario
 
-RESULTS, FORMAT_VERSION = "results.json", 1
-CONFIG, CONFIG_HEADER = "config.yaml", "# The resolved settings of this run.\n"
+FORMAT_VERSION = 1
 Results = dict[str, Any]
 
 

@@ -14,9 +14,9 @@ from torch import Tensor
 from cl_lightning.errors import InputError, blame
 from cl_lightning.files import check_format, read_text
 from cl_lightning.runs.checkpoint import read_finished
+from cl_lightning.runs.names import DESCRIPTION, TENSORS, is_export
 
 FORMAT_VERSION = 1
-DESCRIPTION, TENSORS = "model.json", "model.safetensors"
 BACKBONES = {"ClipModule": "clip", "VimModule": "vim"}
 # A file picks one of these by its key, and names no code itself. Each takes seconds to import.
 CLASSIFIERS = {
@@ -24,10 +24,6 @@ CLASSIFIERS = {
     "vim": "cl_lightning.vim.classifier:VimClassifier",
 }
 MISFITS = (KeyError, TypeError, ValueError, RuntimeError, AttributeError)
-
-
-def is_export(path: Path) -> bool:
-    return path.name in (DESCRIPTION, TENSORS) or (path / DESCRIPTION).is_file()
 
 
 @dataclass(frozen=True)

@@ -89,6 +89,12 @@ class TaskModule(LightningModule, ABC):
         """Return the run's mechanism of this kind, for one that builds on another."""
         return next((mechanism for mechanism in self.mechanisms if isinstance(mechanism, kind)), None)
 
+    def needed(self, kind: type[Kind], by: Mechanism) -> Kind:
+        """Return the mechanism that another cannot do without."""
+        if (found := self.mechanism(kind)) is None:
+            raise InputError(f"{type(by).__name__} builds on {kind.__name__}: add that mechanism too.")
+        return found
+
     def generator(self, *purpose: object) -> torch.Generator:
         """Return a CPU generator that is fixed by the seed, the epoch and `purpose`, and the same on all ranks."""
         return torch.Generator().manual_seed(stable_hash(self.seed, loop.epoch_index(self.trainer), *purpose))

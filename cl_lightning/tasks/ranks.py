@@ -42,6 +42,14 @@ class Ranks:
             raise errors[0]
         return values
 
+    def merged(self, mine: list[Value]) -> list[Value]:
+        """Return the whole list, of which each rank has `mine`."""
+        parts = self.gathered(mine)
+        whole: list[Any] = [None] * sum(map(len, parts))
+        for rank, part in enumerate(parts):
+            whole[rank :: self.count] = part
+        return whole
+
     def demand_same(self, what: str, value: object) -> None:
         """Refuse nodes whose own disks or commands gave them different things."""
         first, *others = self.gathered(value)

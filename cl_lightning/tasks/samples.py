@@ -38,10 +38,7 @@ def content_key(image: ImageRef) -> bytes:
 def content_keys(images: Sequence[ImageRef], ranks: Ranks = ALONE) -> list[bytes]:
     """Each rank reads its share of the images."""
     mine = tqdm(images[ranks.mine], desc="Reading", unit=" images", delay=3, leave=False)
-    keys = [UNREADABLE] * len(images)
-    for rank, part in enumerate(ranks.gathered([content_key(image) for image in mine])):
-        keys[rank :: ranks.count] = part
-    return keys
+    return ranks.merged([content_key(image) for image in mine])
 
 
 class Inputs(Protocol):

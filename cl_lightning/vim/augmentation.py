@@ -87,20 +87,17 @@ class Transform:
     def cut(self, picture: Image) -> Image:
         return picture if picture.size == (self.side, self.side) == (self.size, self.size) else self._plain(picture)
 
-    def _normalised(self, pictures: Sequence[Image]) -> Tensor:
+    def stacked(self, pictures: Sequence[Image | np.ndarray]) -> Tensor:
         pixels = torch.from_numpy(np.array(pictures, np.uint8).reshape(-1, self.size, self.size, 3))
         return normalised(pixels.permute(0, 3, 1, 2))
 
-    def __call__(self, pictures: Iterable[Image], seeds: Sequence[int] | None = None) -> Tensor:
-        """Augment the pictures by their seeds, or without seeds cut them as for scoring."""
-        if seeds is None:
-            return self._normalised([self.cut(picture) for picture in pictures])
+    def augmented(self, pictures: Iterable[Image], seeds: Sequence[int]) -> Tensor:
         with _generators_kept():
             changed = []
             for picture, seed in zip(pictures, seeds, strict=True):
                 _seed(seed)
                 changed.append(self._changed(picture))
-            batch = self._normalised(changed)
+            batch = self.stacked(changed)
             for image, seed in zip(batch, seeds, strict=True) if self.settings.erasing else ():
                 _seed(seed + 1)
                 self._erase(image)

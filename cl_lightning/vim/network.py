@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from timm.layers import PatchEmbed
 from torch import Tensor, nn
 
+from cl_lightning.products import linear
 from cl_lightning.vim.scan import causal_conv, selective_scan
 from cl_lightning.vim.systems import System
 
@@ -45,15 +46,15 @@ class Mixer(nn.Module):
         names = (f"conv1d{way}", f"x_proj{way}", f"dt_proj{way}", f"A{way}_log", f"D{way}")
         conv, x_proj, dt_proj, log_A, D = (getattr(self, name) for name in names)
         u = causal_conv(x, conv.weight[:, 0], conv.bias, reverse=bool(way))
-        dt, B, C = x_proj(u).split(self.sizes, dim=-1)
-        delta, A = F.linear(dt, dt_proj.weight), -log_A.exp()
+        dt, B, C = linear(u, x_proj.weight).split(self.sizes, dim=-1)
+        delta, A = linear(dt, dt_proj.weight), -log_A.exp()
         y = selective_scan(u, delta, A, B, C, D, reverse=bool(way), softplus=True, bias=dt_proj.bias)
         return y, System(delta, A, B, C)
 
     def forward(self, tokens: Tensor) -> tuple[Tensor, list[System]]:
-        x, z = (F.linear(tokens, half) for half in self.in_proj.weight.chunk(2))  # each contiguous
+        x, z = (linear(tokens, half) for half in self.in_proj.weight.chunk(2))  # each contiguous
         (ahead, first), (back, second) = (self._scan(x, way) for way in DIRECTIONS)
-        return self.out_proj((ahead + back) * F.silu(z)) / 2, [first, second]
+        return linear((ahead + back) * F.silu(z), self.out_proj.weight) / 2, [first, second]
 
 
 class CosineHead(nn.Module):

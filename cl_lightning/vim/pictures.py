@@ -1,7 +1,7 @@
 """A split's images, decoded when a batch needs them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from PIL import Image
@@ -24,6 +24,7 @@ class Pictures:
     images: Sequence[ImageRef | np.ndarray]
     transform: Transform
     seed: int | None = None
+    _cut: dict[int, np.ndarray] = field(default_factory=dict, init=False, repr=False)
 
     def open(self, row: int) -> Image.Image:
         image = self.images[row]
@@ -32,9 +33,19 @@ class Pictures:
         with blame(f"cannot read {image} any more", *DECODING_FAULTS):
             return image.open()
 
+    def _for_scoring(self, row: int) -> np.ndarray:
+        """An image is scored after every task, so for a small network it is cut once."""
+        if (pixels := self._cut.get(row)) is None:
+            pixels = np.asarray(self.transform.cut(self.open(row)))
+            if self.transform.size**2 <= KEPT_PIXELS:
+                self._cut[row] = pixels
+        return pixels
+
     def __getitem__(self, rows: Tensor) -> Tensor:
-        seeds = None if self.seed is None else [stable_hash(self.seed, row) for row in rows.tolist()]
-        return self.transform(map(self.open, rows.tolist()), seeds)
+        numbers = rows.tolist()
+        if self.seed is None:
+            return self.transform.stacked([*map(self._for_scoring, numbers)])
+        return self.transform.augmented(map(self.open, numbers), [stable_hash(self.seed, row) for row in numbers])
 
 
 def checked(images: Sequence[ImageRef], ranks: Ranks = ALONE) -> list[ImageRef | np.ndarray]:
@@ -43,7 +54,5 @@ def checked(images: Sequence[ImageRef], ranks: Ranks = ALONE) -> list[ImageRef |
     def small(picture: Image.Image) -> np.ndarray | None:
         return np.asarray(picture) if picture.width * picture.height <= KEPT_PIXELS else None
 
-    kept: list[np.ndarray | None] = [None] * len(images)
-    for rank, part in enumerate(ranks.gathered(check_each(images[ranks.mine], ranks, small))):
-        kept[rank :: ranks.count] = part
+    kept = ranks.merged(check_each(images[ranks.mine], ranks, small))
     return [image if pixels is None else pixels for image, pixels in zip(images, kept, strict=True)]

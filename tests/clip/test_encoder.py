@@ -84,9 +84,9 @@ def test_an_interruption_keeps_what_was_encoded(toy_clip, images, encoded, monke
     with monkeypatch.context() as patch:
         patch.setattr(FileImage, "open", interrupt)
         with pytest.raises(KeyboardInterrupt):
-            features(toy_clip, images)
+            features(toy_clip, images, precision="float32")  # in batches of 17, on any machine
     encoded()
-    features(toy_clip, images)
+    features(toy_clip, images, precision="float32")
     assert (encoded(), torch.get_num_threads()) == (6, threads)
 
 

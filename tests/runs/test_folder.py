@@ -10,7 +10,6 @@ import pytest
 import torch
 import toys
 from filelock import FileLock
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from cl_lightning.cli import main
 from cl_lightning.runs import config, folder, pace, verbs
@@ -24,10 +23,6 @@ def _save_whatever_it_costs(monkeypatch):
     monkeypatch.setattr(folder, "WORK_PER_SAVE", 0)
 
 
-def scalars(run, tag):
-    return [(event.step, event.value) for event in EventAccumulator(str(run)).Reload().Scalars(tag)]
-
-
 def test_a_run_leaves_its_folder_and_ends_with_a_table(features, run, capsys):
     results = toys.fit(features, run, "--data.base_classes=3")
     assert {"config.yaml", "last.ckpt", "results.json"} < {path.name for path in run.iterdir()}
@@ -35,9 +30,9 @@ def test_a_run_leaves_its_folder_and_ends_with_a_table(features, run, capsys):
     assert [len(row) for row in results["accuracy_matrix"]] == [1, 2, 3]
     assert results["provenance"]["weights"] == toys.OPENAI
     assert {"split_hash", "exemplars", "versions", "hardware", "seconds"} < results["provenance"].keys()
-    seen = [value for _, value in scalars(run, "accuracy/seen")]
+    seen = [value for _, value in toys.curves(run)["accuracy/seen"]]
     assert (sum(seen) / 3, seen[-1]) == pytest.approx((results["avg"], results["last"]))
-    assert all(scalars(run, f"loss/{name}") for name in ("total", "cross_entropy", "sparse", "centre"))
+    assert all(toys.curves(run)[f"loss/{name}"] for name in ("total", "cross_entropy", "sparse", "centre"))
     shown = capsys.readouterr()
     assert f"Avg {results['avg']:.2f}   Last {results['last']:.2f}" in shown.out
     assert "Task 3/3" in shown.err
@@ -139,7 +134,8 @@ def test_a_failed_save_leaves_the_last_checkpoint_and_the_run_goes_on(features, 
 
 def test_a_run_killed_while_it_encodes_goes_on_to_the_same_weights(toy_clip, tmp_path, monkeypatch):
     photos = toys.write_images(tmp_path / "photos", ["cat", "dog"], 100)
-    whole, broken = (toys.fit_arguments(photos, name, f"--model.encoder.model={toy_clip}") for name in "ab")
+    flags = (f"--model.encoder.model={toy_clip}", "--model.encoder.precision=float32")  # which sets the batch size
+    whole, broken = (toys.fit_arguments(photos, name, *flags) for name in "ab")
     processes.succeed(whole)
     monkeypatch.setenv("CL_LIGHTNING_CACHE", "cold")
     fault = ("cl_lightning.clip.cache:FeatureCache.put", 5, partial(signal.raise_signal, signal.SIGKILL))

@@ -7,7 +7,6 @@ import processes
 import pytest
 import torch
 import toys
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from cl_lightning.cli import main
 from cl_lightning.runs import config
@@ -50,11 +49,9 @@ def kill(at, nth, number):
 
 def stored(run):
     """All that a run has learnt and logged."""
-    checkpoint, events = torch.load(run / "last.ckpt"), EventAccumulator(str(run)).Reload()
-    tags = set(events.Tags()["scalars"]) - {"speed/images_per_second"}
-    scalars = {tag: [(event.step, event.value) for event in events.Scalars(tag)] for tag in tags}
+    checkpoint = torch.load(run / "last.ckpt")
     parts = {key: checkpoint.get(key) for key in ("state_dict", "callbacks", "optimizer_states", "head")}
-    return processes.checksum(parts), toys.results_of(run)["accuracy_matrix"], scalars
+    return processes.checksum(parts), toys.results_of(run)["accuracy_matrix"], toys.curves(run)
 
 
 def test_two_ranks_learn_what_one_does(undisturbed, command, run):

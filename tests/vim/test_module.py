@@ -51,7 +51,7 @@ def test_workers_change_nothing(tmp_path):
         (["--model.image_size=9"], "no multiple"),
         (["--model.augmentation.policy=rnd"], "timm has no policy 'rnd'"),
         (["--mechanisms.inf_ssm.blocks=[2]"], "some of 0 to 1"),
-        (["--mechanisms.snapshot=null"], "add the mechanism Snapshot"),
+        (["--mechanisms.snapshot=null"], "InfSsm builds on Snapshot"),
         (["--mechanisms.best_epoch=cl_lightning.callbacks.BestEpoch"], "selection_share"),
         (["--mechanisms.hlm=cl_lightning.callbacks.Hlm"], "Hlm works on a ClipModule, not a VimModule"),
     ],

@@ -1,0 +1,181 @@
+import csv
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import toys
+import yaml
+
+from cl_lightning.cli import main
+from cl_lightning.errors import InputError
+from cl_lightning.report.finding import find_runs
+from cl_lightning.report.groups import group
+from cl_lightning.report.page import mean_matrix
+from cl_lightning.report.writing import report
+from cl_lightning.runs import config
+from cl_lightning.runs.experiment import Experiment
+from cl_lightning.runs.names import CONFIG_HEADER
+from cl_lightning.tasks.scores import summarise
+
+VIM = {
+    "model": "Vim, width 384, depth 24, patch_size 16, image_size 224, states 16",
+    "pretrained": "vim_s_midclstok_80p5acc.pth",
+}
+
+
+def written(folder, configs="cifar100_b0inc10", *flags, sizes=(10,) * 10, each=1000, classes=None, **provenance):
+    """Write the two files of a run with real settings and made-up scores."""
+    settings = Experiment("fit", config.load(configs.split()), flags).resolved
+    random, counts = np.random.default_rng(settings["seed_everything"]), [each] * len(sizes)
+    matrix = [random.uniform(50, 90, task + 1).tolist() for task in range(len(sizes))]
+    usual = {"benchmark": settings["data"]["benchmark"], "scored_on": "test", "split_hash": "0", "exemplars": 0}
+    usual |= {"weights": VIM if "vim" in configs else toys.OPENAI, "seed": settings["seed_everything"]}
+    results = {"format_version": 1, "classes": classes or [*map(str, range(sum(sizes)))], "task_sizes": sizes}
+    results |= {"test_counts": counts, "accuracy_matrix": matrix, "provenance": usual | provenance}
+    Path(folder).mkdir(parents=True)
+    Path(folder, "config.yaml").write_text(CONFIG_HEADER + yaml.safe_dump(settings, sort_keys=False))
+    Path(folder, "results.json").write_text(json.dumps(results | summarise(matrix, counts)))
+    return Path(folder)
+
+
+def lines(*paths):
+    report([*map(Path, paths)], [Path("out.csv")])
+    return [*csv.DictReader(Path("out.csv").read_text().splitlines())]
+
+
+def test_real_runs_fold_by_seed_and_no_pytorch_is_imported(capsys):
+    features = toys.write_features(Path("noisy"), noise=2)
+    runs = [toys.fit(features, Path(f"runs/a_seed{n}"), f"--seed_everything={n}", "--model.lr=0.1") for n in range(3)]
+    toys.fit(features.rename("moved"), Path("runs/b"), configs=["zero_shot"])
+    script = "import sys, cl_lightning.cli as cli; cli.main(sys.argv[1:]); assert 'torch' not in sys.modules"
+    done = toys.python("-c", script, "report", "runs", "runs/a_seed1/results.json", "--out=page.html")
+    assert (done.returncode, done.stderr) == (0, "")
+    avg = [run["avg"] for run in runs]
+    assert np.std(avg) > 0
+    assert re.search(rf"\na +HDSD +3 +{np.mean(avg):.2f} ± {np.std(avg, ddof=1):.2f} ", done.stdout)
+    assert re.search(r"\nb +Zero-shot +1 ", done.stdout)
+    assert "Paper" not in done.stdout
+    assert "Not comparable" not in done.stdout
+    assert Path("page.html").read_text().count('src="data:image/png') == 3
+    matrix = mean_matrix(group(find_runs([Path("runs")]))[0].rows[0])
+    assert matrix[-1] == pytest.approx(np.mean([run["accuracy_matrix"][-1] for run in runs], 0))
+
+
+def test_stored_runs_of_every_version_open():
+    methods = [line["method"] for line in lines(toys.ROOT / "tests/runs/stored")]
+    assert len(methods) == len([*toys.ROOT.glob("tests/runs/stored/*/run")])
+
+
+@pytest.mark.parametrize(
+    ("change", "mark"),
+    [
+        ({"weights": toys.OPENAI | {"sha256": "b"}}, "weights"),
+        ({"weights": toys.OPENAI | {"pretrained": "laion"}}, "weights"),
+        ({"learnt_from": "c"}, "weights"),
+        ({"split_hash": "1"}, "split"),
+        ({"classes": [*map(str, range(100))][::-1]}, "class order"),
+        ({"sizes": (50, 50)}, "tasks"),
+        ({"sizes": (10, 10)}, "classes, tasks"),
+    ],
+)
+def test_other_protocols_are_neither_folded_nor_compared(change, mark):
+    written("a", weights=toys.OPENAI | {"sha256": "a"})
+    written("b", "cifar100_b0inc10", "--seed_everything=1", **change)
+    found = [(line["group"], line["seeds"], line["not_comparable_with_1"]) for line in lines("a", "b")]
+    assert found == [("1", "0", ""), ("2", "1", mark)]
+    text = report([Path("a"), Path("b")], outs := [Path(f"out.{kind}") for kind in ("html", "md", "tex")])
+    assert all(f"Not comparable with 1: other {mark}." in each for each in [text, *map(Path.read_text, outs)])
+
+
+@pytest.mark.parametrize(
+    ("configs", "shape", "method", "figures"),
+    [
+        ("cifar100_b0inc10", {}, "HDSD", {"avg": 87.10, "last": 80.86}),
+        ("cifar100_b0inc10 rapf", {}, "RAPF", {"avg": 85.89, "last": 79.17}),
+        ("cifar100_b50inc10", {"sizes": (50, 25, 15, 10), "each": 2500}, "HDSD", {}),
+        ("imnet100_b0inc20", {"sizes": (20,) * 5}, "HDSD", {"avg": 88.67, "last": 81.10}),
+        ("imnetr_b0inc20 no_hlm", {"sizes": (20,) * 10, "each": 600}, "HDSD without HLM, centre loss", {"avg": 86.36}),
+        ("cifar100_b0inc10 no_gfm", {}, "HDSD without GFM, sparse loss", {}),
+        ("cifar100_b0inc10 deep_head", {}, "Deep head", {}),
+        ("cifar100_b0inc10", {"each": 100}, "HDSD", {}),
+        ("cifar100_b0inc10 validation", {}, "HDSD", {}),
+        ("cifar100_b0inc10", {"weights": toys.OPENAI | {"image_size": "64"}}, "HDSD", {}),
+        ("vim_cifar100_5tasks seq", {"sizes": (20,) * 5, "each": 2000}, "Seq", {"aa": 36.68, "fm": 55.0}),
+        ("vim_cifar100_5tasks inf_ssm_plus", {"sizes": (20,) * 5, "each": 2000}, "Inf-SSM+", {}),
+        (
+            "vim_imnetr_5tasks xder inf_ssm",
+            {"sizes": (40,) * 5, "each": 1200, "scored_on": "held-out"},
+            "X-DER + Inf-SSM",
+            {"aa": 52.61, "fm": 31.0},
+        ),
+    ],
+)
+def test_a_papers_figure_stands_only_beside_its_own_protocol(configs, shape, method, figures):
+    (line,) = lines(written("a", configs, **shape))
+    assert line["method"] == method
+    assert {key.removesuffix("_paper"): float(x) for key, x in line.items() if key.endswith("_paper") and x} == figures
+
+
+def test_another_class_order_gets_no_papers_figure():
+    assert not lines(written("a", "cifar100_b0inc10", "--data.class_order=1"))[0]["avg_paper"]
+
+
+def test_rows_of_one_name_say_what_differs_and_a_copy_does_not_count_twice(caplog):
+    written("a/x", "cifar100_b0inc10", "--mechanisms.fusion.quantile=0.5")
+    shutil.copytree(written("b/x"), "c/x")
+    written("d/x").joinpath("results.json").unlink()
+    found = [(line["runs"], line["seeds"], line["avg_sd"]) for line in lines(".")]
+    assert found == [(f"x (mechanisms.fusion.quantile={q})", "0", "") for q in (0.5, 1.0)]
+    assert "repeats the settings and the seed" in caplog.text
+    assert "not finished (1): 'd/x'" in caplog.text
+
+
+def test_names_stay_text(capsys):
+    written(name := "=<img src=x>|[a](b)_%\\input{c}\x1b[2J")
+    main(["report", name, *(f"--out=out.{kind}" for kind in ("html", "md", "csv", "tex"))])
+    page, markdown, table, latex = (Path(f"out.{kind}").read_text() for kind in ("html", "md", "csv", "tex"))
+    assert not any("\x1b" in text for text in (capsys.readouterr().out, page, markdown, table, latex))
+    assert "&lt;img src=x&gt;" in page
+    assert not re.search(r'<script|href=|<[^>]*src=(?!"data:)', page)
+    assert "=&lt;img src=x&gt;&#124;&#91;a&#93;(b)&#95;%" in markdown
+    assert ",'=<img" in table
+    assert r"\_\%\textbackslash{}input\{c\}" in latex
+
+
+def test_files_with_windows_line_ends_and_a_mark_give_the_same_report():
+    expected = lines(written("a"))
+    for path in Path("a").iterdir():
+        path.write_text(path.read_text().replace("\n", "\r\n"), "utf-8-sig")
+    assert lines("a") == expected
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "message"),
+    [
+        ("results.json", '"format_version": 1', '"format_version": 9', "format version 9"),
+        ("results.json", '"accuracy_matrix": [', '"accuracy_matrix": [[1], ', "does not fit its tasks"),
+        ("results.json", '"avg": ', '"avg": "a", "x": ', "results.json is damaged"),
+        ("results.json", "provenance", '"', "results.json is damaged"),
+        ("config.yaml", "trainer:", "trainer: [", "config.yaml is damaged"),
+        ("config.yaml", CONFIG_HEADER, "", "holds no run"),
+    ],
+)
+def test_bad_files_are_named_and_an_old_report_stays(file, old, new, message):
+    path, out = written("a") / file, Path("out.md")
+    path.write_text(path.read_text().replace(old, new))
+    out.write_text("old")
+    with pytest.raises(InputError, match=message):
+        report([Path("a")], [out])
+    assert out.read_text() == "old"
+
+
+def test_bad_paths_are_named():
+    with pytest.raises(InputError, match=r"out.pdf must end in one of .html"):
+        report([Path("absent")], [Path("out.pdf")])
+    with pytest.raises(InputError, match="absent holds no run"):
+        report([Path("absent")])
+    with pytest.raises(InputError, match="cannot write"):
+        report([written("a")], [Path("a/config.yaml/out.md")])
