@@ -10,14 +10,14 @@ Drawing = Callable[[Any], object]  # draws on Matplotlib's `Axes`
 MOST_LABELLED = 12  # rows of a heat map whose cells show their numbers
 
 
-def rendered(draw: Drawing, format: str = "png", inches: tuple[float, float] = (5.0, 4.0)) -> bytes:
-    """Return the contents of a picture file."""
+def rendered(draw: Drawing) -> bytes:
+    """Return the contents of a PNG file."""
     from matplotlib.figure import Figure  # takes a while to import
 
-    figure, file = Figure(inches, dpi=120), BytesIO()
-    figure.subplots_adjust(0.14, 0.13, 0.96, 0.91)  # an automatic layout would draw everything twice
+    figure, file = Figure((4.2, 3.4), dpi=160), BytesIO()
+    figure.subplots_adjust(0.16, 0.14, 0.95, 0.9)  # an automatic layout would draw everything twice
     draw(figure.subplots())
-    figure.savefig(file, format=format, metadata={"Date": None} if format == "svg" else None)
+    figure.savefig(file, format="png")
     return file.getvalue()
 
 
@@ -26,7 +26,7 @@ def whole_ticks(*axes: Any) -> None:
         axis.get_major_locator().set_params(integer=True)
 
 
-def task_map(rows: Sequence[Sequence[float | None]], top: float, decimals: int = 0, **labels: str) -> Drawing:
+def task_map(rows: Sequence[Sequence[float | None]], top: float, **labels: str) -> Drawing:
     """Draw a heat map from 0 to `top`, with a row and a column for each task. Short rows and None leave blanks."""
     count = len(rows)
     values = np.array([[*row, *[None] * (count - len(row))] for row in rows], dtype=float)
@@ -40,7 +40,7 @@ def task_map(rows: Sequence[Sequence[float | None]], top: float, decimals: int =
         for row, column in np.argwhere(np.isfinite(values)) if count <= MOST_LABELLED else ():
             value = values[row, column]
             colour = "black" if value > 0.6 * top else "white"
-            axes.text(column + 1, row + 1, f"{value:.{decimals}f}", ha="center", va="center", size=7, color=colour)
+            axes.text(column + 1, row + 1, f"{value:.0f}", ha="center", va="center", size=7, color=colour)
 
     return draw
 

@@ -47,7 +47,7 @@ def spectrum(components: Sequence[Component], base: float) -> Tensor:
 def _draw_spectrum(components: Sequence[Component], base: float, axes: Any) -> None:
     values = spectrum(components, base).clamp(min=1e-30)
     axes.semilogy(range(1, len(values) + 1), values, "o-", markersize=4)
-    axes.set(title=f"Spectrum of the HLM after task {len(components)}", xlabel="Direction", ylabel="Singular value")
+    axes.set(title=f"HLM's singular values after task {len(components)}", xlabel="Direction")
     whole_ticks(axes.xaxis)
 
 

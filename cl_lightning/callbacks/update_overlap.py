@@ -1,5 +1,6 @@
 """How far the tasks' updates of the FMM lie in the same subspace (HDSD, Figure 1)."""
 
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -41,18 +42,20 @@ class UpdateOverlap(Mechanism[ClipModule]):
         before, self.before = self.before, None
         if before is None or not (change := (module.fmm.matrix() - before).cpu()).any() or not change.isfinite().all():
             return
-        newest = update_subspace(change / change.abs().max(), min(RANK, len(change) // 4 + 1))
-        if self.subspaces:
-            earlier = [overlap(newest, each.cpu()) for each in self.subspaces.values()]
-            module.show("subspaces/mean_overlap", sum(earlier) / len(earlier))
+        self.subspaces[module.task] = update_subspace(change / change.abs().max(), min(RANK, len(change) // 4 + 1))
+        if earlier := [value for value in self._row(module.task) if value is not None]:
+            module.show("subspaces/mean_overlap", fmean(earlier))
             module.show("subspaces/overlap", self._draw)
-        self.subspaces[module.task] = newest
+
+    def _row(self, task: int) -> list[float | None]:
+        """Return a task's overlap with each earlier one, in percent."""
+        known = {key: each.cpu() for key, each in self.subspaces.items()}
+        return [100 * overlap(known[task], known[j]) if {task, j} <= known.keys() else None for j in range(task)]
 
     def _draw(self, axes: Any) -> None:
-        known = {task: each.cpu() for task, each in self.subspaces.items()}
-        tasks = range(max(known) + 1)
-        rows = [[overlap(known[i], known[j]) if {i, j} <= known.keys() else None for j in tasks] for i in tasks]
-        task_map(rows, 1, 2, title="Overlap of the tasks' updates", xlabel="Task", ylabel="Task")(axes)
+        rows = [self._row(task) for task in range(max(self.subspaces) + 1)]
+        top = max(value or 1 for row in rows for value in row)
+        task_map(rows, top, title="Overlap of updates in percent", xlabel="Earlier task", ylabel="Task")(axes)
 
     def state_dict(self) -> dict[str, Any]:
         """Not by `saved`, since a model that lacks this state can still learn more."""
