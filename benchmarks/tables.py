@@ -12,9 +12,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from pathlib import Path
+from threading import Event
 from typing import Literal
 
 from jsonargparse import auto_cli
+from jsonargparse.typing import PositiveInt
 from tqdm import tqdm
 
 from cl_lightning.errors import InputError
@@ -81,23 +83,25 @@ def command(words: list[str], roots: dict[str, Path | None]) -> tuple[list[str],
 
 
 def check(commands: list[tuple[list[str], list[str]]]) -> None:
-    """List each experiment's data now, not after days of the runs before it."""
+    """Parse each run's settings and list each experiment's data now, not after days of the runs before it."""
     from cl_lightning.runs.experiment import Experiment
 
-    for configs, flags in {configs[0]: (configs, flags) for configs, flags in commands}.values():
-        Experiment("fit", config.load(configs), flags).datamodule.setup("fit")
+    experiments = {configs[0]: Experiment("fit", config.load(configs), flags) for configs, flags in commands}
+    for experiment in experiments.values():
+        experiment.datamodule.setup("fit")
 
 
 def fit_all(commands: list[tuple[list[str], list[str]]], jobs: int) -> None:
     def fit(configs: list[str], flags: list[str]) -> None:
         line = [sys.executable, "-m", "cl_lightning", "fit", *(f"--config={name}" for name in configs), *flags]
         line += ["--trainer.enable_progress_bar=false"] * (jobs > 1)
-        if subprocess.run(line, stdout=subprocess.DEVNULL).returncode:
+        if not failed.is_set() and subprocess.run(line, stdout=subprocess.DEVNULL).returncode:
+            failed.set()
             raise InputError(f"This run failed: cl-lightning {shlex.join(line[3:])}")
 
     if jobs > 1:
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, os.cpu_count() // jobs)))
-    started = time.monotonic()
+    started, failed = time.monotonic(), Event()
     with ThreadPoolExecutor(jobs) as pool:
         for done, _ in enumerate(pool.map(fit, *zip(*commands, strict=True)), start=1):
             line = "{n} of {total} runs done, {remaining} left"
@@ -110,11 +114,11 @@ def main(
     imagenet100: Path | None = None,
     imagenet_r: Path | None = None,
     caltech256: Path | None = None,
-    seeds: int = 3,
+    seeds: PositiveInt = 3,
     on: list[str] | None = None,
     rows: list[str] | None = None,
     flags: str = "",
-    jobs: int = 1,
+    jobs: PositiveInt = 1,
     out: Path = Path("runs/tables"),
 ):
     """Run a table's cells, print it, and write it in all of `report`'s formats.
@@ -134,7 +138,7 @@ def main(
             configs, own = command(words, roots)
             commands.append((configs, [*shlex.split(flags), *own, f"--seed_everything={seed}", f"--run_dir={folder}"]))
             folders.append(folder)
-    check(commands)
+    check(commands[: len(commands) // seeds])
     fit_all(commands, jobs)
     print(report(folders, [out / f"{table}{suffix}" for suffix in FORMATS]), f"Wrote {out / table}.*", sep="")
 

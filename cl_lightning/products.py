@@ -32,6 +32,7 @@ class _Linear(torch.autograd.Function):
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """Return x·weightᵀ, as `F.linear` does."""
     is_plain = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    if IS_MKL_SLOW and is_plain and not torch.compiler.is_compiling() and x.numel() * len(weight) >= LEAST_PRODUCTS:
+    is_worth_it = IS_MKL_SLOW and is_plain and x.numel() * len(weight) >= LEAST_PRODUCTS
+    if is_worth_it and not (torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()):
         return _Linear.apply(x, weight)
     return F.linear(x, weight)

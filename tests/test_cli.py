@@ -84,7 +84,7 @@ def test_encoded_features_train_as_the_images_do_and_need_no_weights(photos, toy
     absent = f"--model.encoder.model=local-dir:absent/{Path(toy_clip).name}"
     from_features = toys.fit("features", tmp_path / "b", absent, "--data.class_order=1", configs=["validation"])
     for results in (from_images, from_features):
-        del results["provenance"]["seconds"]
+        del results["provenance"]["seconds"], results["provenance"]["content_hash"]
     assert from_features == from_images
     assert toys.weights_of(tmp_path / "a")["fmm.general"].equal(toys.weights_of(tmp_path / "b")["fmm.general"])
 

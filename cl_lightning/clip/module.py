@@ -127,9 +127,12 @@ class ClipModule(TaskModule):
             self.head = Head(head["outputs"], **head["tensors"])
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        groups = [{"params": [self.fmm.general], "lr": self.lr}]
+        groups: list[dict[str, Any]] = [{"params": [self.fmm.general], "lr": self.lr}]
         if self.fmm.current is not None:
             groups.append({"params": list(self.fmm.current.parameters()), "lr": self.hierarchical_lr})
+        grouped = {weight for group in groups for weight in group["params"]}
+        if added := [weight for weight in self.parameters() if weight not in grouped]:  # by a mechanism
+            groups.append({"params": added, "lr": self.lr})
         # Lightning cannot clip a fused optimizer's gradients under mixed precision.
         optimizer = torch.optim.Adam(groups, fused=not self.trainer.gradient_clip_val)
         return [optimizer], [torch.optim.lr_scheduler.MultiStepLR(optimizer, self.milestones, gamma=0.1)]

@@ -16,7 +16,7 @@ from cl_lightning.runs.config import Settings
 from cl_lightning.runs.identity import that_matter
 from cl_lightning.runs.names import CHECKPOINT, CONFIG, CONFIG_HEADER, RESULTS
 from cl_lightning.runs.results import FORMAT_VERSION
-from cl_lightning.tasks.scores import NAMES, Row, seen_accuracy
+from cl_lightning.tasks.scores import NAMES, Accuracies, seen_accuracy
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +33,7 @@ class Protocol:
     split_hash: str
     weights: dict[str, str]
     learnt_from: str | None
+    content_hash: str | None
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Run:
     exemplars: int
     scores: dict[str, float | None]
     matrix: list[list[float | None]]
-    curve: Row  # the accuracy on all classes seen, after each task
+    curve: Accuracies  # the accuracy on all classes seen, after each task
 
 
 def _number(value: Any) -> float | None:
@@ -67,9 +68,8 @@ def read_run(folder: Path) -> Run:
         if not sizes or [len(row) for row in matrix] != [*range(1, len(sizes) + 1)]:
             raise ValueError("its accuracy matrix does not fit its tasks")
         split, weights = (source["scored_on"], source["split_hash"]), {"model": ""} | source["weights"]
-        protocol = Protocol(
-            source["benchmark"], results["classes"], sizes, sum(counts), *split, weights, source.get("learnt_from")
-        )
+        optional = source.get("learnt_from"), source.get("content_hash")
+        protocol = Protocol(source["benchmark"], results["classes"], sizes, sum(counts), *split, weights, *optional)
         scores, curve = {key: _number(results[key]) for key in NAMES}, [seen_accuracy(row, counts) for row in matrix]
         return Run(
             folder, settings, flags, protocol, int(source["seed"]), int(source["exemplars"]), scores, matrix, curve
@@ -78,8 +78,10 @@ def read_run(folder: Path) -> Run:
 
 def _runs_below(path: Path) -> Iterator[Path]:
     """Other programs have files of these names too, so a run has all three, or a config that says what it is."""
-    for folder, below, names in os.walk(path):
-        below[:] = sorted(name for name in below if not name.startswith("."))
+    visited = set()
+    for folder, below, names in os.walk(path, followlinks=True):
+        visited.add(Path(folder).resolve())
+        below[:] = sorted(name for name in below if name[0] != "." and Path(folder, name).resolve() not in visited)
         is_own = CONFIG in names and CONFIG_HEADER.encode().strip() in Path(folder, CONFIG).read_bytes()
         if is_own or {CONFIG, RESULTS, CHECKPOINT} <= {*names}:
             yield Path(folder)

@@ -47,7 +47,7 @@ class Group:
 
     number: int
     rows: list[Row]
-    mismatches: list[str]  # with the first group
+    warning: str  # why it cannot be compared with the groups before it
 
     @property
     def protocol(self) -> Protocol:
@@ -58,22 +58,25 @@ class Group:
         protocol, weights = self.protocol, self.protocol.weights
         sizes = " + ".join(f"{len([*same])} × {size}" for size, same in groupby(protocol.task_sizes))
         encoder = f"{weights['model']} ({weights.get('pretrained') or 'its own weights'})"
+        encoder += f" at {weights['image_size']} pixels" if "image_size" in weights else ""
         images = f"{protocol.images:,} {protocol.scored_on} images"
         return f"{self.number}. {protocol.benchmark or 'Own data'}, tasks of {sizes} classes, {images}, {encoder}"
 
     @property
     def notes(self) -> list[str]:
-        warning = [f"Not comparable with 1: other {', '.join(self.mismatches)}."] if self.mismatches else []
-        return [*warning, *dict.fromkeys(f"Paper: {row.paper.source}" for row in self.rows if row.paper)]
+        return [*filter(None, [self.warning]), *dict.fromkeys(f"Paper: {x.paper.source}" for x in self.rows if x.paper)]
 
 
 def mismatches(first: Protocol, second: Protocol) -> list[str]:
     """Name what keeps two runs from being compared."""
     has_same_classes = sorted(first.classes) == sorted(second.classes)
+    has_same_split = first.split_hash == second.split_hash
+    kinds, contents = zip(*(str(each.content_hash).partition(":")[::2] for each in (first, second)), strict=True)
     found = {
         "weights": weight_differences(first.weights, second.weights) or first.learnt_from != second.learnt_from,
         "classes": not has_same_classes,
-        "split": has_same_classes and first.split_hash != second.split_hash,
+        "split": has_same_classes and not has_same_split,
+        kinds[0]: has_same_split and kinds[0] == kinds[1] and contents[0] != contents[1],  # images, or features
         "class order": has_same_classes and first.classes != second.classes,
         "tasks": first.task_sizes != second.task_sizes,
     }
@@ -114,11 +117,17 @@ def _tell_apart(rows: Sequence[Row]) -> None:
             row.name += f" ({', '.join(f'{key}={flags[key]}' if key in flags else key for key in keys)})"
 
 
+def _warning(earlier: Sequence[Group], protocol: Protocol) -> str:
+    numbers: dict[str, list[str]] = {}
+    for other in earlier:
+        found = (name for row in other.rows for run in row.runs for name in mismatches(run.protocol, protocol))
+        numbers.setdefault(", ".join(dict.fromkeys(found)), []).append(str(other.number))
+    return " ".join(f"Not comparable with {', '.join(each)}: other {why}." for why, each in numbers.items())
+
+
 def group(runs: Sequence[Run]) -> list[Group]:
     groups: list[Group] = []
     for number, alike in enumerate(_partition(runs, lambda a, b: mismatches(a.protocol, b.protocol)), start=1):
         _tell_apart(rows := [_row(each) for each in _partition(alike, _changes)])
-        against = [run.protocol for row in groups[0].rows for run in row.runs] if groups else []
-        found = dict.fromkeys(name for other in against for name in mismatches(other, alike[0].protocol))
-        groups.append(Group(number, rows, [*found]))
+        groups.append(Group(number, rows, _warning(groups, alike[0].protocol)))
     return groups

@@ -21,10 +21,10 @@ def _papers() -> list[dict[str, Any]]:
 
 
 def _follows(run: Run, paper: dict[str, Any], data: dict[str, Any]) -> bool:
-    protocol, whole = run.protocol, {"data.images_per_class": None, "data.validation_share": None}
+    protocol, whole = run.protocol, {"data.images_per_class": [None], "data.validation_share": [None]}
     least, most = data["images"]
     return (
-        all(run.flags.get(key) == value for key, value in (whole | paper["settings"]).items())
+        all(run.flags.get(key) in allowed for key, allowed in (whole | paper["settings"]).items())
         and (protocol.scored_on == "test" or run.flags.get("data.test_share") == 0.2)
         and least <= protocol.images <= most
         and not protocol.learnt_from

@@ -77,7 +77,7 @@ def as_csv(groups: Sequence[Group]) -> str:
     lines = []
     for group in groups:
         for row in group.rows:
-            texts = {"protocol": group.title.partition(". ")[2], "not_comparable_with_1": ", ".join(group.mismatches)}
+            texts = {"protocol": group.title.partition(". ")[2], "warning": group.warning}
             texts |= {"runs": row.name, "method": row.method, "seeds": " ".join(str(run.seed) for run in row.runs)}
             line: dict[str, object] = {"group": group.number} | {key: for_csv(text) for key, text in texts.items()}
             for key in NAMES:

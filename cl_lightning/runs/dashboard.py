@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cl_lightning.callbacks.task_metrics import TaskMetrics
 from cl_lightning.drawing import Drawing, accuracy_map
-from cl_lightning.runs import events
+from cl_lightning.runs import records
 from cl_lightning.runs.config import Settings
 from cl_lightning.runs.pace import Pace
 from cl_lightning.tasks import Batch, Mechanism, TaskModule
@@ -57,7 +57,7 @@ class Dashboard(Mechanism[TaskModule]):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         own = {title: tags for mechanism in self._module.mechanisms for title, tags in mechanism.charts.items()}
         for writer in self._writers:
-            events.introduce(writer, LAYOUT | {"Mechanisms": own} if own else LAYOUT, self.settings)
+            records.introduce(writer, LAYOUT | {"Mechanisms": own} if own else LAYOUT, self.settings)
         self._count_images_anew()
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -74,7 +74,8 @@ class Dashboard(Mechanism[TaskModule]):
         has_stepped, self._step = step > self._step, step  # not while gradients accumulate
         self._images += batch.share * module.ranks.count
         if has_stepped and ((step == self._first_step + 1 and module.epoch == 0) or (every and step % every == 0)):
-            module.shown |= {f"loss/{name}": value.item() for name, value in module.losses.items()}
+            for name, value in module.losses.items():
+                module.show(f"loss/{name}", value)
             module.shown |= {f"lr/group_{n}": each["lr"] for n, each in enumerate(trainer.optimizers[0].param_groups)}
             module.show("task", module.task + 1)
             module.show("speed/images_per_second", self._images / (time.perf_counter() - self._counted_since))
@@ -89,7 +90,7 @@ class Dashboard(Mechanism[TaskModule]):
         self._module.show("accuracy/matrix", accuracy_map(matrix))
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """This comes before the checkpoint, so a resumed run has missed nothing."""
+        """This comes before the checkpoint, so a resumed run has missed no number."""
         self._log()
         module, tasks_done = self._module, len(self.metrics.matrix)
         is_due = tasks_done == len(module.scenario) or self._pace.is_due(1, is_task_end=tasks_done > module.task)
@@ -112,4 +113,4 @@ class Dashboard(Mechanism[TaskModule]):
     def _write(self, shown: dict[str, Any]) -> None:
         for writer in self._writers:
             for tag, value in shown.items():
-                events.add(writer, tag, value, self._module.trainer.global_step)
+                records.add(writer, tag, value, self._module.trainer.global_step)

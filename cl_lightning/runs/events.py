@@ -1,4 +1,4 @@
-"""TensorBoard's event file, and the records in it."""
+"""TensorBoard's event file."""
 
 import os
 import time
@@ -8,16 +8,10 @@ from typing import Any
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.loggers.logger import rank_zero_experiment
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
-from torch import Tensor
-from torch.utils.tensorboard import FileWriter, SummaryWriter, summary
+from torch.utils.tensorboard import FileWriter, SummaryWriter
 
-from cl_lightning.drawing import Drawing, rendered
 from cl_lightning.errors import blame
-from cl_lightning.escaping import printable
-from cl_lightning.runs.config import Settings
-from cl_lightning.runs.identity import that_matter
 
 
 class _EventFile:
@@ -80,31 +74,3 @@ class EventLogger(TensorBoardLogger):
 
     def save(self) -> None:
         """Write no hparams.yaml: config.yaml has the settings."""
-
-
-def introduce(writer: SummaryWriter, layout: dict[str, dict[str, str]], settings: Settings) -> None:
-    """Write the layout of the charts, and the run's row of the hparams tab.
-
-    With no record of an experiment, that tab has the columns of all runs, and not those of an arbitrary one.
-    """
-    charts = {part: {title: ["Multiline", [tags]] for title, tags in own.items()} for part, own in layout.items()}
-    writer.add_custom_scalars(charts)
-    row = {}
-    for key, value in that_matter(settings).items():
-        if key.endswith(".class_path"):
-            row[key.removesuffix(".class_path")] = value.rpartition(".")[2]
-        elif value is not None:
-            row[key] = value if type(value) in (int, float) else printable(str(value))
-    writer._get_file_writer().add_summary(summary.hparams(row, {})[1])
-
-
-def add(writer: SummaryWriter, tag: str, value: str | Tensor | Drawing, step: int) -> None:
-    """Write Markdown, a histogram or a picture."""
-    if isinstance(value, str):
-        writer.add_text(tag, value, step)
-    elif isinstance(value, Tensor):
-        if len(finite := value[value.isfinite()].cpu().double()):
-            writer.add_histogram(tag, finite, step, bins=60)
-    else:
-        picture = Summary.Value(tag=tag, image=Summary.Image(encoded_image_string=rendered(value)))
-        writer._get_file_writer().add_summary(Summary(value=[picture]), step)

@@ -6,6 +6,7 @@ import logging
 import re
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -128,7 +129,12 @@ class Experiment(LightningCLI):
         self.model, self.datamodule = self.config_init.model, self.config_init.data
 
     def mechanisms(self) -> list[Mechanism]:
-        return [each for name in self._names if (each := self.config_init[f"mechanisms.{name}"])]
+        mechanisms = [each for name in self._names if (each := self.config_init[f"mechanisms.{name}"])]
+        if twice := [key for key, count in Counter(each.state_key for each in mechanisms).items() if count > 1]:
+            raise InputError(
+                f"Two mechanisms are a {twice[0]}. Make one a subclass, to keep their states apart."
+            )
+        return mechanisms
 
     def make_trainer(self, callbacks: Sequence[Any], **settings: Any) -> Trainer:
         """Make the Trainer, with the mechanisms in the order of the config and then `callbacks`."""

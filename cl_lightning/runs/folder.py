@@ -96,7 +96,7 @@ class RunFolder(Mechanism[TaskModule]):
         images = {"learnt_images": learnt, "scored_images": module.data.scored_images()}
         if any(len(old) and not old.equal(images[key]) for key, old in self._images.items()):
             self._refuse(OTHER_IMAGES)
-        self._images = images
+        self._images, self._contents = images, provenance.content_hash(module, images.values())
 
     def _refuse(self, reason: str | None) -> None:
         if reason:
@@ -115,7 +115,7 @@ class RunFolder(Mechanism[TaskModule]):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint.update(self._images, settings=self.settings, learnt_before=self._module.data.learnt_before)
         checkpoint["results"] = self.results = provenance.collect(
-            self._module, self.metrics, time.monotonic() - self._started
+            self._module, self.metrics, self._contents, time.monotonic() - self._started
         )
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

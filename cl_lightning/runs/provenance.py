@@ -1,6 +1,8 @@
 """Collects a run's results, and where they came from."""
 
+import hashlib
 import platform
+from collections.abc import Iterable
 from importlib.metadata import version
 from typing import Any
 
@@ -28,7 +30,13 @@ def sources(module: TaskModule) -> dict[str, Any]:
     }
 
 
-def collect(module: TaskModule, metrics: TaskMetrics, seconds: float) -> Results:
+def content_hash(module: TaskModule, fingerprints: Iterable[torch.Tensor]) -> str:
+    """Tell apart data sets whose images have the same names. Features and the images behind them cannot be compared."""
+    digest = hashlib.sha256(torch.cat([*fingerprints]).unique().numpy().astype("<i8").tobytes()).hexdigest()
+    return f"{'features' if module.data.origin else 'images'}:{digest[:16]}"
+
+
+def collect(module: TaskModule, metrics: TaskMetrics, contents: str, seconds: float) -> Results:
     device = module.trainer.strategy.root_device
     return {
         "format_version": FORMAT_VERSION,
@@ -39,6 +47,7 @@ def collect(module: TaskModule, metrics: TaskMetrics, seconds: float) -> Results
         **metrics.summary(),
         "provenance": {
             **sources(module),
+            "content_hash": contents,
             "seed": module.seed,
             "exemplars": sum(mechanism.exemplars for mechanism in module.mechanisms),
             "versions": {"python": platform.python_version()} | {name: version(name) for name in PACKAGES},

@@ -68,7 +68,7 @@ class Mechanism(LeanCallback, Generic[Module]):
         """Run after a task's last step, before it is scored."""
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.saved}
+        return {name: getattr(self, name, None) for name in self.saved}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         for name in self.saved:

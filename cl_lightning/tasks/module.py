@@ -6,6 +6,7 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.nn.functional as F
 from lightning import Callback, LightningModule
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from cl_lightning.drawing import Drawing
@@ -21,6 +22,7 @@ from cl_lightning.tasks.samples import Inputs, Samples
 from cl_lightning.tasks.scenario import Scenario
 from cl_lightning.tasks.schedule import EpochSchedule
 from cl_lightning.tasks.seeding import stable_hash
+from cl_lightning.tasks.storable import demand_storable
 
 Kind = TypeVar("Kind", bound=Mechanism)
 
@@ -103,13 +105,14 @@ class TaskModule(LightningModule, ABC):
         """Keep this rank's rows of a batch that all ranks drew alike."""
         return Batch(inputs[self.ranks.mine], labels[self.ranks.mine], len(labels) / self.ranks.count)
 
-    def show(self, tag: str, value: float | Tensor | str | Drawing) -> None:
-        """Put something on the dashboard, from any hook. Of several values between two entries, the last counts.
+    def show(self, tag: str, value: ArrayLike | Tensor | str | Drawing) -> None:
+        """Put something on the dashboard. Of several values between two entries, the last counts.
 
-        A number becomes a curve, a larger tensor a histogram, and a string Markdown. A function is called later, with
+        A number becomes a curve, several a histogram, and a string Markdown. A function is called later, with
         Matplotlib's `Axes` to draw on.
         """
-        self.shown[tag] = value.detach() if isinstance(value, Tensor) else value
+        is_ready = callable(value) or isinstance(value, str | float)
+        self.shown[tag] = value if is_ready else torch.as_tensor(value).detach()
 
     def configure_callbacks(self) -> Callback:
         return FiniteGuard()
@@ -165,6 +168,7 @@ class TaskModule(LightningModule, ABC):
             for mechanism in self.mechanisms:
                 mechanism.on_task_start(self)
             self._follow_rank_0()
+            self._check_states()
             loop.renew_optimizers(self.trainer)
         for mechanism in self.mechanisms:
             mechanism.on_epoch_begin(self)
@@ -179,7 +183,8 @@ class TaskModule(LightningModule, ABC):
         terms: dict[str, Tensor] = {}
         for mechanism in self.mechanisms:
             logits = mechanism.adjust_logits(self, logits)
-            terms |= mechanism.loss(self, step)
+            for name, term in mechanism.loss(self, step).items():
+                terms[name] = terms[name] + term if name in terms else term
         cross_entropy = self.cross_entropy(logits, step) / whole.share
         total = sum(terms.values(), cross_entropy)
         self.losses.clear()
@@ -201,6 +206,12 @@ class TaskModule(LightningModule, ABC):
         """DDP shares gradients alone. Hooks that set weights may round, or draw, differently on each rank."""
         self.ranks.follow(0, [*self.parameters(), *self.buffers()])
 
+    def _check_states(self) -> None:
+        """A run may go long without saving, and should not learn only then that it cannot."""
+        with self.ranks.together():
+            for mechanism in self.mechanisms:
+                demand_storable(mechanism.state_dict(), type(mechanism).__name__)
+
     def validation_step(self, batch: Batch) -> Tensor:
         """Return the logits, for callbacks to score."""
         return self(batch.inputs)[1]
@@ -209,6 +220,7 @@ class TaskModule(LightningModule, ABC):
         return self.validation_step(batch)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._check_states()
         checkpoint["task"] = self.task
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:

@@ -154,7 +154,7 @@ class VimModule(TaskModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         groups = param_groups_weight_decay(
-            self.network, self.weight_decay, no_weight_decay_list=("pos_embed", "cls_token")
+            self, self.weight_decay, no_weight_decay_list=("network.pos_embed", "network.cls_token")
         )
         lr = self.lr * self.lr_scale ** (self.task + 1)
         # Under mixed precision, Lightning can neither clip a fused optimizer's gradients nor show them unscaled.

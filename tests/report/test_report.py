@@ -84,8 +84,8 @@ def test_stored_runs_of_every_version_open():
 def test_other_protocols_are_neither_folded_nor_compared(change, mark):
     written("a", weights=toys.OPENAI | {"sha256": "a"})
     written("b", "cifar100_b0inc10", "--seed_everything=1", **change)
-    found = [(line["group"], line["seeds"], line["not_comparable_with_1"]) for line in lines("a", "b")]
-    assert found == [("1", "0", ""), ("2", "1", mark)]
+    found = [(line["group"], line["seeds"], line["warning"]) for line in lines("a", "b")]
+    assert found == [("1", "0", ""), ("2", "1", f"Not comparable with 1: other {mark}.")]
     text = report([Path("a"), Path("b")], outs := [Path(f"out.{kind}") for kind in ("html", "md", "tex")])
     assert all(f"Not comparable with 1: other {mark}." in each for each in [text, *map(Path.read_text, outs)])
 
@@ -119,8 +119,23 @@ def test_a_papers_figure_stands_only_beside_its_own_protocol(configs, shape, met
     assert {key.removesuffix("_paper"): float(x) for key, x in line.items() if key.endswith("_paper") and x} == figures
 
 
-def test_another_class_order_gets_no_papers_figure():
-    assert not lines(written("a", "cifar100_b0inc10", "--data.class_order=1"))[0]["avg_paper"]
+@pytest.mark.parametrize("flag", ["--data.class_order=1", "--mechanisms.fusion.quantile=0.5"])
+def test_another_class_order_or_a_swept_setting_gets_no_papers_figure(flag):
+    assert not lines(written("a", "cifar100_b0inc10", flag))[0]["avg_paper"]
+
+
+def test_some_blocks_get_no_papers_figure():
+    run = written("a", "vim_cifar100_5tasks", "--mechanisms.inf_ssm.blocks=[0]", sizes=(20,) * 5, each=2000)
+    assert not lines(run)[0]["aa_paper"]
+
+
+def test_other_data_under_the_same_names_is_not_folded():
+    for seed in (0, 1):
+        toys.fit(toys.write_features(Path(f"data{seed}"), seed=seed), Path(f"runs/{seed}"), f"--seed_everything={seed}")
+    Path("runs/1").rename("elsewhere")
+    Path("runs/1").symlink_to("../elsewhere")
+    Path("runs/loop").symlink_to(".")
+    assert [line["warning"] for line in lines("runs")] == ["", "Not comparable with 1: other features."]
 
 
 def test_rows_of_one_name_say_what_differs_and_a_copy_does_not_count_twice(caplog):

@@ -6,9 +6,9 @@ import re
 from io import BytesIO
 from pathlib import Path
 
+import numpy as np
 import processes
 import pytest
-import torch
 import toys
 from PIL import Image
 from tensorboard import program
@@ -104,8 +104,9 @@ def test_the_hparams_tab_has_the_settings_of_all_runs(features):
 
 class Showy(Mechanism):
     def on_task_end(self, module):
-        module.show("my/number", module.task)
-        module.show("my/values", torch.tensor([1, 2, torch.nan]))
+        module.show("my/number", np.float32(module.task))
+        module.show("my/typo", lambda axes: axes.plott())
+        module.show("my/values", [1, 2, np.nan])
         module.show("my/text", "*hello*")
         module.show("my/picture", lambda axes: axes.plot([1, 2]))
 

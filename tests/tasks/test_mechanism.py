@@ -1,0 +1,50 @@
+"""What mechanisms may do that none of the bundled ones does."""
+
+from copy import deepcopy
+
+import numpy as np
+import pytest
+import torch
+import toys
+
+from cl_lightning.callbacks import SparseLoss
+from cl_lightning.errors import InputError
+from cl_lightning.tasks import Mechanism
+
+
+def test_terms_of_one_name_add_up(features):
+    class Constant(Mechanism):
+        def loss(self, module, step):
+            return {"sparse": 0.0}
+
+    both, alone = toys.train(features, SparseLoss(1), Constant())[0], toys.train(features, SparseLoss(1))[0]
+    assert both.losses["sparse"] == alone.losses["sparse"] > 0
+
+
+@pytest.mark.parametrize("backbone", ["clip", "vim"])
+def test_an_added_layer_learns(backbone, features):
+    class Added(Mechanism):
+        def on_build(self, module):
+            module.added = torch.nn.Parameter(torch.ones(1))
+
+        def loss(self, module, step):
+            return {"added": module.added.square().sum()}
+
+    assert (toys.train(features, Added())[0] if backbone == "clip" else toys.train_vim(Added())).added < 0.999
+
+
+@pytest.mark.parametrize("make", [lambda module: deepcopy(module.fmm), lambda module: {"a": [np.float64(1)]}])
+def test_state_that_could_not_be_loaded_is_refused_at_once(make, features):
+    class Keeper(Mechanism):
+        saved = ("old",)
+
+        def on_task_start(self, module):
+            self.old = make(module)
+
+    with pytest.raises(InputError, match=r"Keeper.old(.a)? holds a (FeatureModulation|float64)"):
+        toys.train(features, Keeper())
+
+
+def test_two_of_one_class_are_refused(features, run):
+    with pytest.raises(SystemExit, match="Two mechanisms are a SparseLoss"):
+        toys.fit(features, run, "--mechanisms.again=cl_lightning.callbacks.SparseLoss")
