@@ -101,6 +101,7 @@ def fit_all(commands: list[tuple[list[str], list[str]]], jobs: int) -> None:
 
     if jobs > 1:
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, os.cpu_count() // jobs)))
+    print(f"{len(commands)} runs, {jobs} at a time", file=sys.stderr)
     started, failed = time.monotonic(), Event()
     with ThreadPoolExecutor(jobs) as pool:
         for done, _ in enumerate(pool.map(fit, *zip(*commands, strict=True)), start=1):

@@ -10,12 +10,15 @@ import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
+import numba
 import numpy as np
 from llvmlite import ir
 from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
+from platformdirs import user_cache_dir
 
 LANES = 16
 FLOATS, INTEGERS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)
@@ -27,7 +30,10 @@ inline = njit(forceinline=True)
 def kernel(function: Callable[..., None], **options: Any) -> Any:
     """Compile and cache a kernel. numba watches the kernel's own file only, so this one's hash goes into its name."""
     function.__qualname__ += f"_{zlib.crc32(Path(__file__).read_bytes()):x}"
-    return njit(cache=True, error_model="numpy", **(options or {"parallel": True}))(function)
+    # Beside the source, the cache would outlive `pip uninstall`, and its folder would hide the next install.
+    config: Any = numba.config
+    with patch.object(config, "CACHE_DIR", config.CACHE_DIR or f"{user_cache_dir('cl-lightning')}/numba"):
+        return njit(cache=True, error_model="numpy", **(options or {"parallel": True}))(function)
 
 
 class Lanes(types.Type):

@@ -57,7 +57,8 @@ class Group:
     def title(self) -> str:
         protocol, weights = self.protocol, self.protocol.weights
         sizes = " + ".join(f"{len([*same])} × {size}" for size, same in groupby(protocol.task_sizes))
-        encoder = f"{weights['model']} ({weights.get('pretrained') or 'its own weights'})"
+        start = weights.get("pretrained") or "its own weights"
+        encoder = f"{weights['model']} ({'from random weights' if start == 'none' else start})"
         encoder += f" at {weights['image_size']} pixels" if "image_size" in weights else ""
         images = f"{protocol.images:,} {protocol.scored_on} images"
         return f"{self.number}. {protocol.benchmark or 'Own data'}, tasks of {sizes} classes, {images}, {encoder}"

@@ -1,7 +1,6 @@
 """Finds configs by name, and merges them with their bases and overlays. It imports nothing slow."""
 
 from collections.abc import Iterator, Sequence
-from importlib.resources import files
 from pathlib import Path
 from typing import Any, get_args
 
@@ -11,7 +10,7 @@ from cl_lightning.benchmarks import BenchmarkName
 from cl_lightning.errors import InputError, blame, some, suggest
 from cl_lightning.files import read_text
 
-BUNDLED = Path(str(files("cl_lightning.configs")))
+BUNDLED = Path(__file__).parents[1] / "configs"
 Settings = dict[str, Any]
 
 

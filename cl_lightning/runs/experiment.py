@@ -75,6 +75,7 @@ class Experiment(LightningCLI):
             seed_everything_default=0,
             parser_kwargs={
                 "prog": f"cl-lightning {verb}",
+                "usage": "%(prog)s ... [--SETTING VALUE]",
                 "description": "Settings, which flags override.",
                 "exit_on_error": False,
             },
@@ -85,6 +86,11 @@ class Experiment(LightningCLI):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--run_dir", type=Path | None, help="The run folder. By default runs/CONFIG_seedN.")
+        for action in parser._actions:
+            if action.dest.removeprefix("trainer.") in FIXED:  # which are refused
+                action.help = argparse.SUPPRESS
+        groups: Any = parser._action_groups
+        groups.reverse()  # so that help starts with the data, and not with the Trainer
         for name in self._names:  # an argument each, so that an overlay or a flag changes one and keeps the rest
             parser.add_argument(f"--mechanisms.{name}", type=Mechanism | None, help="A mechanism, or null for none.")
 
@@ -131,9 +137,7 @@ class Experiment(LightningCLI):
     def mechanisms(self) -> list[Mechanism]:
         mechanisms = [each for name in self._names if (each := self.config_init[f"mechanisms.{name}"])]
         if twice := [key for key, count in Counter(each.state_key for each in mechanisms).items() if count > 1]:
-            raise InputError(
-                f"Two mechanisms are a {twice[0]}. Make one a subclass, to keep their states apart."
-            )
+            raise InputError(f"Two mechanisms are a {twice[0]}. Make one a subclass, to keep their states apart.")
         return mechanisms
 
     def make_trainer(self, callbacks: Sequence[Any], **settings: Any) -> Trainer:

@@ -46,6 +46,7 @@ def write_onnx(stored: StoredModel, folder: Path) -> None:
         import onnxscript  # noqa: F401
     classifier = stored.with_encoder(precision="float32").classifier(torch.device("cpu"))
     graph, pixels = _Graph(classifier).eval(), _test_pictures(classifier)
+    log.info("Tracing the model, which takes up to a minute.")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # its notes are about operators that are not in the graph
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         program = torch.onnx.export(

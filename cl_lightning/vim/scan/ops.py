@@ -26,7 +26,7 @@ def back_end_for(device_type: str) -> ModuleType:
     """Return the module whose `scan`, `decay` and `conv` serve this kind of device."""
     usable = (name for name, needs in BACK_ENDS.get(device_type, {}).items() if all(map(find_spec, needs)))
     back_end = importlib.import_module(f"{__package__}.{next(usable, 'plain')}")
-    log.info("The scan runs in %s on %s.", back_end.NAME, device_type)
+    log.info("The scan runs in %s on %s. New kernels are compiled at their first use.", back_end.NAME, device_type)
     return back_end
 
 

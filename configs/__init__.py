@@ -1,1 +1,0 @@
-"""The bundled configs, installed as `cl_lightning.configs`."""
