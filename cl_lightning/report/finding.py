@@ -13,7 +13,7 @@ import yaml
 from cl_lightning.errors import InputError, blame, some
 from cl_lightning.files import check_format, read_text
 from cl_lightning.runs.config import Settings
-from cl_lightning.runs.identity import that_matter
+from cl_lightning.runs.identity import essence, that_matter
 from cl_lightning.runs.names import CHECKPOINT, CONFIG, CONFIG_HEADER, RESULTS
 from cl_lightning.runs.results import FORMAT_VERSION
 from cl_lightning.tasks.scores import NAMES, Accuracies, seen_accuracy
@@ -41,6 +41,7 @@ class Run:
     path: Path
     settings: Settings
     flags: Settings  # the settings that matter, by the names of their flags
+    essence: Settings  # without the seed
     protocol: Protocol
     seed: int
     exemplars: int
@@ -59,7 +60,7 @@ def read_run(folder: Path) -> Run:
     faults = (LookupError, TypeError, ValueError, AttributeError, yaml.YAMLError)
     with blame(f"{folder / CONFIG} is damaged", *faults):
         settings = yaml.safe_load(read_text(folder / CONFIG))
-        flags = that_matter(settings)
+        flags, unseeded = that_matter(settings), essence(settings | {"seed_everything": None})
     with blame(f"{folder / RESULTS} is damaged", *faults):
         results = json.loads(read_text(folder / RESULTS))
         check_format(folder / RESULTS, results["format_version"], FORMAT_VERSION)
@@ -71,9 +72,8 @@ def read_run(folder: Path) -> Run:
         optional = source.get("learnt_from"), source.get("content_hash")
         protocol = Protocol(source["benchmark"], results["classes"], sizes, sum(counts), *split, weights, *optional)
         scores, curve = {key: _number(results[key]) for key in NAMES}, [seen_accuracy(row, counts) for row in matrix]
-        return Run(
-            folder, settings, flags, protocol, int(source["seed"]), int(source["exemplars"]), scores, matrix, curve
-        )
+        seed, exemplars = int(source["seed"]), int(source["exemplars"])
+        return Run(folder, settings, flags, unseeded, protocol, seed, exemplars, scores, matrix, curve)
 
 
 def _runs_below(path: Path) -> Iterator[Path]:
@@ -81,7 +81,8 @@ def _runs_below(path: Path) -> Iterator[Path]:
     visited = set()
     for folder, below, names in os.walk(path, followlinks=True):
         visited.add(Path(folder).resolve())
-        below[:] = sorted(name for name in below if name[0] != "." and Path(folder, name).resolve() not in visited)
+        below[:] = [name for name in below if name[0] != "." and Path(folder, name).resolve() not in visited]
+        below.sort(key=lambda name: name.split("_seed"))  # an experiment before its overlays
         is_own = CONFIG in names and CONFIG_HEADER.encode().strip() in Path(folder, CONFIG).read_bytes()
         if is_own or {CONFIG, RESULTS, CHECKPOINT} <= {*names}:
             yield Path(folder)

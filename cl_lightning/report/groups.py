@@ -14,7 +14,6 @@ from cl_lightning.report.papers import Figures, figures_for
 from cl_lightning.runs.identity import differences, weight_differences
 
 Item = TypeVar("Item")
-SEED = "seed_everything"
 log = logging.getLogger(__name__)
 
 
@@ -56,12 +55,13 @@ class Group:
     @property
     def title(self) -> str:
         protocol, weights = self.protocol, self.protocol.weights
-        sizes = " + ".join(f"{len([*same])} × {size}" for size, same in groupby(protocol.task_sizes))
+        counted = [(len([*same]), size) for size, same in groupby(protocol.task_sizes)]
+        sizes = " and ".join(f"{count} task{'s' * (count > 1)} of {size}" for count, size in counted)
         start = weights.get("pretrained") or "its own weights"
         encoder = f"{weights['model']} ({'from random weights' if start == 'none' else start})"
         encoder += f" at {weights['image_size']} pixels" if "image_size" in weights else ""
         images = f"{protocol.images:,} {protocol.scored_on} images"
-        return f"{self.number}. {protocol.benchmark or 'Own data'}, tasks of {sizes} classes, {images}, {encoder}"
+        return f"{self.number}. {protocol.benchmark or 'Own data'}, {sizes} classes, {images}, {encoder}"
 
     @property
     def notes(self) -> list[str]:
@@ -70,6 +70,8 @@ class Group:
 
 def mismatches(first: Protocol, second: Protocol) -> list[str]:
     """Name what keeps two runs from being compared."""
+    if first == second:
+        return []
     has_same_classes = sorted(first.classes) == sorted(second.classes)
     has_same_split = first.split_hash == second.split_hash
     kinds, contents = zip(*(str(each.content_hash).partition(":")[::2] for each in (first, second)), strict=True)
@@ -94,10 +96,6 @@ def _partition(items: Iterable[Item], differ: Callable[[Item, Item], object]) ->
     return parts
 
 
-def _changes(first: Run, second: Run) -> list[str]:
-    return differences(first.settings | {SEED: None}, second.settings | {SEED: None})
-
-
 def _row(runs: Sequence[Run]) -> Row:
     by_seed: dict[int, Run] = {}
     for run in runs:
@@ -112,7 +110,7 @@ def _row(runs: Sequence[Run]) -> Row:
 def _tell_apart(rows: Sequence[Row]) -> None:
     """Add to rows of one name and method the settings in which they differ."""
     for alike in _partition(rows, lambda a, b: (a.name, a.method) != (b.name, b.method)):
-        keys = dict.fromkeys(key for row in alike for key in _changes(alike[0].runs[0], row.runs[0]))
+        keys = dict.fromkeys(key for row in alike for key in differences(alike[0].runs[0].essence, row.runs[0].essence))
         for row in alike if keys else ():
             flags = row.runs[0].flags
             row.name += f" ({', '.join(f'{key}={flags[key]}' if key in flags else key for key in keys)})"
@@ -129,6 +127,6 @@ def _warning(earlier: Sequence[Group], protocol: Protocol) -> str:
 def group(runs: Sequence[Run]) -> list[Group]:
     groups: list[Group] = []
     for number, alike in enumerate(_partition(runs, lambda a, b: mismatches(a.protocol, b.protocol)), start=1):
-        _tell_apart(rows := [_row(each) for each in _partition(alike, _changes)])
+        _tell_apart(rows := [_row(each) for each in _partition(alike, lambda a, b: a.essence != b.essence)])
         groups.append(Group(number, rows, _warning(groups, alike[0].protocol)))
     return groups

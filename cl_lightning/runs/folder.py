@@ -18,7 +18,7 @@ from cl_lightning.files import claiming, read_text, replacing
 from cl_lightning.runs import provenance
 from cl_lightning.runs.checkpoint import read_checkpoint, write_checkpoint
 from cl_lightning.runs.config import Settings
-from cl_lightning.runs.identity import differences
+from cl_lightning.runs.identity import differences, essence
 from cl_lightning.runs.names import CHECKPOINT, CONFIG, CONFIG_HEADER, RESULTS, is_export
 from cl_lightning.runs.pace import Pace
 from cl_lightning.runs.results import Results
@@ -75,7 +75,7 @@ class RunFolder(Mechanism[TaskModule]):
 
     def _resume(self) -> None:
         checkpoint = read_checkpoint(self.path / CHECKPOINT, mmap=True)
-        if keys := differences(checkpoint["settings"], self.settings):
+        if keys := differences(essence(checkpoint["settings"]), essence(self.settings)):
             raise InputError(
                 f"{self.path} holds a run with other settings of {some(keys, 10)}. Pass another --run_dir, "
                 "or delete that folder."

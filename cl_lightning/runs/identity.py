@@ -7,6 +7,7 @@ LEARNING = ("precision", "accumulate_grad_batches", "gradient_clip_val", "gradie
 # These may differ too. Images, lists and weights are known by their contents, wherever they have moved.
 PLACES = ("data.root", "data.split_file", "data.class_order", "model.pretrained")
 FREE = (*PLACES, "model.encoder.model", "model.encoder.pretrained", "data.workers")
+ORDER = "the order of mechanisms"
 
 
 def that_matter(settings: Settings) -> Settings:
@@ -14,12 +15,16 @@ def that_matter(settings: Settings) -> Settings:
     return flatten(settings | {"trainer": {key: settings["trainer"][key] for key in LEARNING}})
 
 
-def differences(saved: Settings, given: Settings) -> list[str]:
-    """Name the settings that would make another run of it."""
-    old, new = that_matter(saved), that_matter(given)
-    keys = [key for key in old | new if old.get(key) != new.get(key) and key not in FREE]
-    orders = {tuple(name for name, value in each.get("mechanisms", {}).items() if value) for each in (saved, given)}
-    return keys or ["the order of mechanisms"] * (len(orders) > 1)
+def essence(settings: Settings) -> Settings:
+    """Return what must be equal in two runs for them to be the same."""
+    order = [name for name, value in settings.get("mechanisms", {}).items() if value]
+    return {key: x for key, x in that_matter(settings).items() if x is not None and key not in FREE} | {ORDER: order}
+
+
+def differences(first: Settings, second: Settings) -> list[str]:
+    """Name the settings in which two essences differ."""
+    keys = [key for key in first | second if first.get(key) != second.get(key)]
+    return [key for key in keys if key != ORDER] or keys
 
 
 def weight_differences(first: dict[str, str], second: dict[str, str]) -> list[str]:

@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from cl_lightning.errors import InputError, SharedError, blame, some
 from cl_lightning.runs.config import Settings
-from cl_lightning.runs.identity import differences
+from cl_lightning.runs.identity import differences, essence
 from cl_lightning.tasks import loop
 from cl_lightning.tasks.ranks import Ranks
 
@@ -125,7 +125,7 @@ def launched(trainer: Trainer, settings: Settings) -> Iterator[Ranks]:
     on_interrupt = signal.getsignal(signal.SIGINT)
     try:
         with (ranks := Ranks.of(trainer)).together():
-            if keys := differences(ranks.gathered(settings)[0], settings):
+            if keys := differences(ranks.gathered(own := essence(settings))[0], own):
                 raise InputError(f"Ranks 0 and {ranks.rank} were started with other settings of {some(keys, 10)}.")
         yield ranks
     except SystemExit as exit:  # Lightning's answer to Ctrl-C, after which it ignores the next
