@@ -15,6 +15,7 @@ from cl_lightning.tasks import loop
 from cl_lightning.tasks.batch import Batch, Step
 from cl_lightning.tasks.data import TaskData
 from cl_lightning.tasks.finite import FiniteGuard
+from cl_lightning.tasks.heap import HeapTrim
 from cl_lightning.tasks.inheritance import Inheritance, grown
 from cl_lightning.tasks.mechanism import Mechanism
 from cl_lightning.tasks.ranks import Ranks
@@ -114,8 +115,8 @@ class TaskModule(LightningModule, ABC):
         is_ready = callable(value) or isinstance(value, str | float)
         self.shown[tag] = value if is_ready else torch.as_tensor(value).detach()
 
-    def configure_callbacks(self) -> Callback:
-        return FiniteGuard()
+    def configure_callbacks(self) -> list[Callback]:
+        return [FiniteGuard(), HeapTrim()]
 
     def setup(self, stage: str) -> None:
         self.ranks = Ranks.of(self.trainer)
