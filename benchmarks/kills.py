@@ -98,13 +98,14 @@ def stress(job: str, kills: int, scratch: Path, draw: random.Random) -> list:
             send, number = SIGNALS[draw.choice(list(SIGNALS))]
             (broken / "run/.last.ckpt.partial").unlink(missing_ok=True)  # or it would pass for the next save
             process = start(job, broken)
-            if phases.total() < kills and attempt < 5:
+            if was_sent := phases.total() < kills and attempt < 5:
                 wait_for(process, "", broken, draw.uniform(0.8 * imports, imports + 0.5 * work))
                 if draw.random() < 0.25:  # a save is too short to be hit by chance
                     wait_for(process, "run/.last.ckpt.partial", broken, work)
                 with suppress(ProcessLookupError):
                     send(process.pid, number)
-            finish(process, -number, 128 + number)
+            # Where Ctrl-C ends another rank first, Lightning kills rank 0 before that can end by itself.
+            finish(process, -number, 128 + number, *[-signal.SIGKILL] * (was_sent and send is os.killpg))
             if process.returncode == 0:
                 break
             phases[phase(broken, process.pid)] += 1

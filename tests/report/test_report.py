@@ -64,6 +64,17 @@ def test_real_runs_fold_by_seed_and_no_pytorch_is_imported(capsys):
     assert matrix[-1] == pytest.approx(np.mean([run["accuracy_matrix"][-1] for run in runs], 0))
 
 
+def test_runs_with_missing_scores_get_a_page(toy_clip):
+    toys.fit_folder(toys.write_images(Path("old"), ["a", "b"], 3), "runs/a", toy_clip, "--data.test_share=null")
+    main(
+        ["learn", "runs/a", str(toys.write_images(Path("new"), ["c"], 5)), "--run_dir=runs/b", "--data.test_share=0.2"]
+    )
+    unscored, learnt = lines("runs")
+    assert (unscored["last"], learnt["avg"], float(learnt["last"])) == ("", "", toys.results_of(Path("runs/b"))["last"])
+    report([Path("runs")], [Path("page.html")])
+    assert Path("page.html").read_text().count("<img") == 4
+
+
 def test_stored_runs_of_every_version_open():
     methods = [line["method"] for line in lines(toys.ROOT / "tests/runs/stored")]
     assert len(methods) == len([*toys.ROOT.glob("tests/runs/stored/*/run")])
