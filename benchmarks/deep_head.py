@@ -14,11 +14,12 @@ from pathlib import Path
 import torch
 from jsonargparse import auto_cli
 from lightning import LightningModule, Trainer
-from studies import folder_of, run, spread
+from studies import folder_of, run
 from tabulate import tabulate
 from torchmetrics.functional.classification import multiclass_calibration_error
 
 from cl_lightning.clip import head_fit, simulation
+from cl_lightning.report.groups import spread
 from cl_lightning.runs.checkpoint import read_finished
 from cl_lightning.tasks import Mechanism
 
@@ -68,7 +69,7 @@ def cifar(root: Path, out: Path = Path("runs/deep_head"), jobs: int = os.cpu_cou
             for name, (words, seeds) in CIFAR.items()
         }
         keys = ("avg", "last", "ece", "megabytes")
-        table = [[name, *(spread([x.result()[key] for x in runs]) for key in keys)] for name, runs in rows.items()]
+        table = [[name, *(str(spread(x.result()[key] for x in runs)) for key in keys)] for name, runs in rows.items()]
     print(tabulate(table, ["", "Avg", "Last", "ECE", "MB"], tablefmt="github"))
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import io
 import re
-import statistics
 from pathlib import Path
 
 import torch
@@ -29,7 +28,3 @@ def run(words: str, seed: int, root: Path | None, out: Path, *more_flags: str) -
     ]
     with contextlib.redirect_stdout(io.StringIO()):
         return verbs.fit(config.load(configs), "", [*flags, "--trainer.enable_progress_bar=false"])
-
-
-def spread(values: list[float]) -> str:
-    return f"{statistics.mean(values):.2f}" + (f" ± {statistics.stdev(values):.2f}" if len(values) > 1 else "")

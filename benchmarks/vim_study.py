@@ -11,9 +11,10 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 from jsonargparse import auto_cli
-from studies import run, spread
+from studies import run
 from tabulate import tabulate
 
+from cl_lightning.report.groups import spread
 from cl_lightning.vim.observability import DISTANCES
 
 INF_SSM = "inf_ssm --mechanisms.inf_ssm.kind={} --mechanisms.inf_ssm.weight="
@@ -71,7 +72,7 @@ def main(
             row["Validation AA"] = ", ".join(f"1e{power}: {aa:.1f}" for power, aa in sorted(scores.items()))
         count = seeds if name.startswith(("Seq", "Inf-SSM")) else baseline_seeds
         runs = [each.result() for each in [fit(words + row["Weight"], seed) for seed in range(count)]]
-        scores = {key.upper(): spread([each[key] for each in runs]) for key in ("aa", "aia", "fm")}
+        scores = {key.upper(): str(spread(each[key] for each in runs)) for key in ("aa", "aia", "fm")}
         return row | scores | {"Exemplars": runs[0]["provenance"]["exemplars"]}
 
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool, ThreadPoolExecutor(jobs) as methods:

@@ -44,17 +44,17 @@ class InfSsm(Mechanism[VimModule]):
         blocks = every if self.blocks is None else sorted(set(self.blocks))
         if not blocks or blocks[-1] not in every:
             raise InputError(f"Inf-SSM's blocks must be some of 0 to {every[-1]}, but are {self.blocks}.")
-        self._systems = [2 * block + direction for block in blocks for direction in (0, 1)]
+        self._blocks = blocks
 
     def loss(self, module: VimModule, step: Step) -> dict[str, Tensor]:
         if not module.task:
             return {}
         outputs = self._snapshot.output(module, step), step.output
-        old, new = ([output.systems[index] for index in self._systems] for output in outputs)
+        old, new = ([each.systems[2 * block + way] for block in self._blocks for way in (0, 1)] for each in outputs)
         drift = subspace_drift(old, new, self.kind)
         by_block = drift.detach().mean(2).unflatten(0, (-1, 2)).mean(1).sum(1) / step.whole.share
-        for first, value in zip(self._systems[::2], by_block, strict=True):
-            module.show(f"drift/block_{first // 2:02}", value)
+        for block, value in zip(self._blocks, by_block, strict=True):
+            module.show(f"drift/block_{block:02}", value)
         terms = {"inf_ssm": self.weight * step.whole.mean(drift.mean((0, 2)))}
         if self.b_weight:
             terms["inf_ssm_b"] = self.b_weight * step.whole.mean(input_drift(old, new))

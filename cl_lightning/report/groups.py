@@ -21,6 +21,9 @@ class Spread(NamedTuple):
     mean: float
     sd: float | None  # of the sample, where there are two values or more
 
+    def __str__(self) -> str:
+        return f"{self.mean:.2f}" + ("" if self.sd is None else f" ± {self.sd:.2f}")
+
 
 def spread(values: Iterable[float | None]) -> Spread | None:
     known = [value for value in values if value is not None]
@@ -104,7 +107,8 @@ def _row(runs: Sequence[Run]) -> Row:
     runs = [by_seed[seed] for seed in sorted(by_seed)]
     paths = (run.path.resolve() for run in runs)
     names = dict.fromkeys(re.sub(r"[\W_]*seed[\W_]?\d+$", "", path.name) or path.parent.name for path in paths)
-    return Row(runs, ", ".join(names), method_of(runs[0]), figures_for(runs[0]))
+    method = method_of(runs[0])
+    return Row(runs, ", ".join(names), method, figures_for(runs[0], method))
 
 
 def _tell_apart(rows: Sequence[Row]) -> None:

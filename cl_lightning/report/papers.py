@@ -6,7 +6,6 @@ from importlib.resources import files
 from typing import Any, NamedTuple
 
 from cl_lightning.report.finding import Run
-from cl_lightning.report.methods import method_of
 from cl_lightning.runs.identity import weight_differences
 
 
@@ -32,12 +31,12 @@ def _follows(run: Run, paper: dict[str, Any], data: dict[str, Any]) -> bool:
     )
 
 
-def figures_for(run: Run) -> Figures | None:
+def figures_for(run: Run, method: str) -> Figures | None:
     """Return what a paper reports for this method, if it had the same weights, data, class order and tasks."""
     first, *later = run.protocol.task_sizes
     tasks = f"{first}+{later[0]}" if len(set(later)) == 1 else ""
     for paper in _papers():
         data = paper["benchmarks"].get(run.protocol.benchmark)
-        if data and _follows(run, paper, data) and (found := data["tasks"].get(tasks, {}).get(method_of(run))):
+        if data and _follows(run, paper, data) and (found := data["tasks"].get(tasks, {}).get(method)):
             return Figures(dict(zip(paper["scores"], found, strict=False)), f"{paper['source']} {data['note']}".strip())
     return None

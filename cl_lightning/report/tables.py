@@ -7,15 +7,11 @@ from collections.abc import Callable, Sequence
 from tabulate import LATEX_ESCAPE_RULES, tabulate
 
 from cl_lightning.escaping import for_csv, for_markdown, printable
-from cl_lightning.report.groups import Group, Row, Spread
+from cl_lightning.report.groups import Group, Row
 from cl_lightning.tasks.scores import NAMES
 
 LEGEND = "Scores are in percent, as mean ± standard deviation over the seeds."
 LATEX = LATEX_ESCAPE_RULES | {"±": r"$\pm$", "×": r"$\times$", "|": r"\textbar{}", "[": "{[}", "*": "{*}"}
-
-
-def _shown(score: Spread | None) -> str:
-    return "-" if score is None else f"{score.mean:.2f}" + ("" if score.sd is None else f" ± {score.sd:.2f}")
 
 
 def _paper(row: Row, key: str) -> float | None:
@@ -31,7 +27,7 @@ def cells(group: Group) -> list[list[str]]:
         ["Seeds", *(str(len(row.runs)) for row in rows)],
     ]
     for key in ("aa", "aia", "fm") if group.protocol.weights["model"].startswith("Vim") else ("avg", "last", "fm"):
-        columns.append([NAMES[key], *(_shown(row.score(key)) for row in rows)])
+        columns.append([NAMES[key], *(str(row.score(key) or "-") for row in rows)])
         if any(figures := [_paper(row, key) for row in rows]):
             columns.append(["Paper", *(f"{figure:.2f}" if figure else "" for figure in figures)])
     if any(row.runs[0].exemplars for row in rows):

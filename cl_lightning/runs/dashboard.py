@@ -29,7 +29,7 @@ DRAWING_SECONDS = 1.0  # a guess, until the pictures have been drawn once
 
 
 def _is_number(value: object) -> bool:
-    return value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, int | float)
+    return value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, float)
 
 
 class Dashboard(Mechanism[TaskModule]):
@@ -43,7 +43,6 @@ class Dashboard(Mechanism[TaskModule]):
         self.metrics, self.settings, self.own_logger = metrics, settings, own_logger
         self._drawings: dict[str, Drawing] = {}
         self._pace = Pace(time.monotonic(), WORK_PER_DRAWING, DRAWING_SECONDS)
-        self._count_images_anew()
 
     def on_build(self, module: TaskModule) -> None:
         self._module = module
@@ -76,7 +75,8 @@ class Dashboard(Mechanism[TaskModule]):
         if has_stepped and ((step == self._first_step + 1 and module.epoch == 0) or (every and step % every == 0)):
             for name, value in module.losses.items():
                 module.show(f"loss/{name}", value)
-            module.shown |= {f"lr/group_{n}": each["lr"] for n, each in enumerate(trainer.optimizers[0].param_groups)}
+            for number, group in enumerate(trainer.optimizers[0].param_groups):
+                module.show(f"lr/group_{number}", group["lr"])
             module.show("task", module.task + 1)
             module.show("speed/images_per_second", self._images / (time.perf_counter() - self._counted_since))
             self._log()
@@ -86,7 +86,9 @@ class Dashboard(Mechanism[TaskModule]):
         summary, matrix = self.metrics.summary(), self.metrics.matrix
         scores = {"accuracy/seen": summary.pop("last")} | {f"accuracy/{key}": value for key, value in summary.items()}
         scores |= {f"task_accuracy/{task:03}": value for task, value in enumerate(matrix[-1], start=1)}
-        self._module.shown |= {tag: value for tag, value in scores.items() if value is not None}
+        for tag, value in scores.items():
+            if value is not None:
+                self._module.show(tag, value)
         self._module.show("accuracy/matrix", accuracy_map(matrix))
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
