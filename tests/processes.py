@@ -18,9 +18,8 @@ import torch
 
 from cl_lightning import stopping
 from cl_lightning.cli import main
-from cl_lightning.clip import cache
 from cl_lightning.runs import folder, pace
-from cl_lightning.tasks import TaskModule
+from cl_lightning.tasks import TaskModule, cache
 
 PATIENCE = 120
 CONTEXT = multiprocessing.get_context("forkserver")

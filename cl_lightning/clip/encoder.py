@@ -10,12 +10,12 @@ import torch
 from jsonargparse.typing import PositiveInt
 from torch import Tensor
 
-from cl_lightning.clip.cache import FeatureCache
 from cl_lightning.clip.table import columns, feature_table
 from cl_lightning.clip.text import text_features
 from cl_lightning.clip.tower import FEATURES, Tower, build_tower, fastest_dtype
 from cl_lightning.clip.weights import ClipWeights
 from cl_lightning.errors import InputError
+from cl_lightning.tasks.cache import FeatureCache
 from cl_lightning.tasks.ranks import Ranks
 from cl_lightning.tasks.samples import FeatureOrigin, ImageRef, content_keys
 

@@ -12,9 +12,9 @@ from PIL.Image import Image
 from torch import Tensor
 from tqdm import tqdm
 
-from cl_lightning.clip.cache import FeatureCache
 from cl_lightning.clip.tower import Tower
 from cl_lightning.errors import InputError
+from cl_lightning.tasks.cache import FeatureCache
 from cl_lightning.tasks.checking import check_each, refuse_unreadable
 from cl_lightning.tasks.pipeline import Encoded
 from cl_lightning.tasks.ranks import Ranks

@@ -6,7 +6,7 @@ import pytest
 import torch
 import toys
 
-from cl_lightning.clip.cache import FeatureCache
+from cl_lightning.tasks.cache import FeatureCache
 
 KEYS = [random.Random(n).randbytes(32) for n in range(300)]
 VECTORS = torch.arange(300.0)[:, None] + torch.linspace(0, 0.5, 512)
