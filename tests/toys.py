@@ -3,8 +3,10 @@
 import functools
 import json
 import os
+import struct
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -75,6 +77,11 @@ def photograph(seed, size=(48, 40)):
     pixels = _photographs()[seed % 2]
     top, left = random.integers(pixels.shape[0] - size[1]), random.integers(pixels.shape[1] - size[0])
     return Image.fromarray(pixels[top : top + size[1], left : left + size[0]])
+
+
+def png_of(*chunks):
+    framed = (struct.pack(">I", len(chunk) - 4) + chunk + zlib.crc32(chunk).to_bytes(4) for chunk in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
 
 
 def write_images(root, classes, count, suffix=".jpg", seed=0):

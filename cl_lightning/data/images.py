@@ -5,10 +5,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from io import BytesIO
 from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageFile, PngImagePlugin
 
+from cl_lightning.data.pixels import on_ground, to_eight_bits, to_srgb
 from cl_lightning.tasks.samples import DECODING_FAULTS
 
 # By Pillow's names. Its other formats hold no photographs, and EPS would run Ghostscript.
@@ -18,6 +20,10 @@ TURNS = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}  # from EXIF's orientation to
 HEIC_MARKS = (b"ftyphei", b"ftyphev", b"ftypmif")  # from a file's fifth byte on
 MOST_PIXELS = 2**27  # a decoded image takes four bytes for each, and several are decoded at once
 MOST_ASPECT = 1000  # resizing the shorter side blows a longer strip up to more than that
+DRAFT_SIZE = (64, 64)  # the least that a JPEG's draft is reduced to
+END_OF_JPEG = b"\xff\xd9"
+OTHER_BYTE_ORDER = {"16B": "16L", "16L": "16B", "16N": "16B"}  # as Pillow's raw modes end
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # editors write megabytes of XMP and ICC
 _loading = threading.Lock()  # Pillow reads an opened image's file at its first use, which two threads must not share
 with suppress(ImportError):
     from pillow_heif import register_heif_opener
@@ -38,35 +44,82 @@ def is_image(path: str) -> bool:
 
 
 def decode(content: bytes, draft: bool = False) -> Image.Image:
-    """Decode an image file to RGB as a viewer shows it. With `draft`, a JPEG comes at an eighth of its size."""
+    """Decode an image file to sRGB as a viewer shows it. With `draft`, a JPEG may come smaller.
+
+    If a change here changes any pixel, raise the cache's `FORMAT_VERSION`.
+    """
     if "HEIF" not in FORMATS and content.startswith(HEIC_MARKS, 4):
         raise ValueError("HEIC needs `pip install 'cl-lightning[heic]'`")
+    return as_shown(_read(content, draft))
+
+
+def _open(content: bytes, draft: bool = False) -> ImageFile.ImageFile:
+    """Read the header alone."""
     try:
         image = Image.open(BytesIO(content), formats=FORMATS)
     except Image.DecompressionBombError:  # Pillow's own limit is higher
         raise ValueError(f"it has more than the limit of {MOST_PIXELS:,} pixels") from None
-    return as_shown(image, draft)
+    _check_limits(image)
+    if draft and image.format != "HEIF":
+        image.draft(None, DRAFT_SIZE)
+    return image
 
 
-def as_shown(image: Image.Image, draft: bool = False) -> Image.Image:
-    """Return it in RGB, upright, and over white where it is transparent. Its size is checked before it is decoded."""
+def _check_limits(image: Image.Image) -> None:
     if image.width * image.height > MOST_PIXELS:
         raise ValueError(f"it has {image.width:,} × {image.height:,} pixels, and the limit is {MOST_PIXELS:,} in all")
     if max(image.size) > MOST_ASPECT * min(image.size):
         raise ValueError(f"it has {image.width:,} × {image.height:,} pixels, and the limit is {MOST_ASPECT:,} to 1")
-    if draft and image.format != "HEIF":
-        image.draft(None, (1, 1))
     if image.mode == "F":
         raise ValueError("its pixels are floating-point numbers, of no fixed range")
-    image.load()  # which turns a TIFF itself
+
+
+def _read(content: bytes, draft: bool) -> Image.Image:
+    image = _open(content, draft)
+    low_bytes = _low_byte_tiles(image)
+    try:
+        image.load()  # which turns a TIFF itself
+    except OSError:
+        if image.format not in ("JPEG", "MPO"):
+            raise
+        # Pillow's LOAD_TRUNCATED_IMAGES would also accept half a picture. If all its pixels are there, it does not
+        # matter what follows them.
+        body = content.removesuffix(END_OF_JPEG[:1])
+        image, other = (_open(body + filler * 16 + END_OF_JPEG) for filler in (b"\x00", b"\xa5"))
+        if image.tobytes() != other.tobytes():
+            raise
+    if low_bytes:
+        (low := _open(content)).tile = low_bytes
+        pixels = np.array(image)
+        pixels[..., :3] = to_eight_bits(pixels[..., :3].astype(np.uint16) << 8 | np.asarray(low)[..., :3])
+        image.paste(Image.fromarray(pixels))
+    return image
+
+
+def _low_byte_tiles(image: ImageFile.ImageFile) -> list[Any]:
+    """Pillow reads the high bytes of 16-bit colours. Return tiles that read the low ones, or none for other images."""
+    tiles = []
+    for tile in image.tile if image.format in ("PNG", "TIFF") else ():
+        raw_mode, *rest = (tile.args,) if isinstance(tile.args, str) else cast(tuple, tile.args)
+        bands, _, order = raw_mode.partition(";")
+        if bands in ("RGB", "RGBA") and order in OTHER_BYTE_ORDER:
+            tiles.append(tile._replace(args=(f"{bands};{OTHER_BYTE_ORDER[order]}", *rest)))
+    return tiles
+
+
+def as_shown(image: Image.Image) -> Image.Image:
+    """Return it upright, opaque and in 8-bit sRGB."""
+    profile = image.info.get("icc_profile")
     # Pillow's `exif_transpose` also writes the tags back, and fails on those that some cameras get wrong.
-    if (turn := TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
-        image = image.transpose(Image.Transpose(turn))
-    if image.mode.startswith("I"):  # 16 bits, which `convert` would clip
-        image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    with suppress(*DECODING_FAULTS):  # viewers ignore tags that they cannot read
+        if (turn := TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
+            image = image.transpose(Image.Transpose(turn))
+    if image.mode.startswith("I"):  # which `convert` would clip
+        image = Image.fromarray(to_eight_bits(np.asarray(image)))
+    if not image.has_transparency_data:
+        return to_srgb(image, profile)
+    image = image.convert("LA" if image.mode in ("L", "LA") else "RGBA")
+    return on_ground(to_srgb(image, profile), image.getchannel("A"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,6 +168,7 @@ class PillowImage:
 
     def open(self, draft: bool = False) -> Image.Image:
         with _loading:
+            _check_limits(self.image)
             try:
                 self.image.load()
             except AssertionError:

@@ -17,7 +17,7 @@ from torch import Tensor
 from cl_lightning.errors import blame
 from cl_lightning.files import cache_folder, replacing
 
-FORMAT_VERSION = 1  # also counts changes to decoding, which change the features
+FORMAT_VERSION = 2  # also counts changes to decoding, which change the features
 WRITE_EVERY_SECONDS = 2.0  # each write waits for the disk, and a GPU makes dozens of batches a second
 KEYS_AT_ONCE = 500
 # By row, so that a damaged index cannot pair one image's key with another's vector.

@@ -43,7 +43,7 @@ def check_each(
         except DECODING_FAULTS as error:
             faults.append(describe_fault(image, error))
             return None
-        is_small = picture.width * picture.height * (1 if keep else 64) <= SMALL_PIXELS
+        is_small = picture.width * picture.height <= SMALL_PIXELS
         return keep(picture) if keep else None
 
     kept: list[Kept | None] = []

@@ -1,7 +1,6 @@
 """Each mistake gets one line, before any image is encoded or any step is taken, and leaves no run folder."""
 
 import struct
-import zlib
 from pathlib import Path
 
 import processes
@@ -102,10 +101,7 @@ def test_an_image_that_a_loader_process_no_longer_finds(run):
 
 def png_header(width, height):
     """A file that states its size and holds no pixels, so that only a refusal before decoding can name the size."""
-    chunks = [b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 0, 0, 0, 0), b"IDAT"]
-    return b"\x89PNG\r\n\x1a\n" + b"".join(
-        struct.pack(">I", len(c) - 4) + c + zlib.crc32(c).to_bytes(4) for c in chunks
-    )
+    return toys.png_of(b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 0, 0, 0, 0), b"IDAT")
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
