@@ -25,7 +25,7 @@ from cl_lightning.errors import InputError, blame, suggest
 from cl_lightning.runs import launch
 from cl_lightning.runs.config import Settings, flatten
 from cl_lightning.runs.folder import CheckpointIO
-from cl_lightning.runs.hints import explain
+from cl_lightning.runs.hints import explain, refuse_nulls
 from cl_lightning.tasks import Mechanism, TaskModule
 from cl_lightning.tasks.loop import TRAINER_SETTINGS
 
@@ -52,6 +52,28 @@ def _find_own_code(settings: Settings) -> None:
             sys.path.append(str(file.parent))
 
 
+def _with_nulls_as_configs(flags: Sequence[str]) -> list[str]:
+    """jsonargparse turns null into the text 'None' in a flag for a class inside a class, but not in a config.
+
+    >>> _with_nulls_as_configs(["--model.encoder.image_size", "null", "--data.root=null"])
+    ['--config={"model": {"encoder": {"image_size": null}}}', '--data.root=null']
+    """
+    arguments: list[str] = []
+    for flag in flags:
+        joined = f"{arguments[-1]}={flag}" if arguments and not flag.startswith("--") else flag
+        null = re.fullmatch(r"--((?:model|trainer|mechanisms\.\w+)(?:\.\w+){2,})=(?:null|Null|NULL|~)", joined)
+        if not null:
+            arguments.append(flag)
+            continue
+        if joined != flag:
+            arguments.pop()
+        nested: Settings | None = None
+        for name in reversed(null[1].split(".")):
+            nested = {name: nested}
+        arguments.append(f"--config={json.dumps(nested)}")
+    return arguments
+
+
 class Experiment(LightningCLI):
     """Parses merged `settings` and the `flags` that override them. `resolved` is the outcome, with all defaults."""
 
@@ -65,7 +87,11 @@ class Experiment(LightningCLI):
         self._configured = list(settings.get("mechanisms", {}))
         flagged = (match[1] for flag in flags if (match := re.match(r"--mechanisms\.(\w+)", flag)))
         self._names = list(dict.fromkeys([*self._configured, *flagged]))
-        self._arguments = ["--config", json.dumps(settings, default=str, ensure_ascii=False), *flags]
+        self._arguments = [
+            "--config",
+            json.dumps(settings, default=str, ensure_ascii=False),
+            *_with_nulls_as_configs(flags),
+        ]
         super().__init__(
             TaskModule,
             TaskDataModule,
@@ -102,6 +128,7 @@ class Experiment(LightningCLI):
             files = {key: file for key, file in getattr(self._settings, "files", {}).items() if key not in flagged}
             known = (flag for action in parser._actions for flag in action.option_strings)
             raise InputError(explain(str(error), self._settings, files, known)) from error
+        refuse_nulls(self.config.as_dict())
         for name in self._names[len(self._configured) :]:
             if self.config.mechanisms[name] is None:
                 raise InputError(f"There is no mechanism {name!r} to switch off.{suggest(name, self._configured)}")

@@ -9,6 +9,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, get_args
 
+from cl_lightning.errors import InputError
 from cl_lightning.runs.config import Settings, flatten
 
 UNKNOWN = (
@@ -19,22 +20,37 @@ UNKNOWN = (
 SCAFFOLDING = "Parser key|Does not validate|Subtypes:|Errors:|Problem with given|Given value|.*'NoneType'"
 
 
-def _keys_below(key: str, kind: Any) -> Iterator[str]:
+def _parameters_below(key: str, kind: Any) -> Iterator[tuple[str, inspect.Parameter]]:
     """Yield the flags of a class's arguments, and of those that are classes of this package in turn."""
     for name, parameter in inspect.signature(kind).parameters.items():
-        yield f"{key}.{name}"
+        yield f"{key}.{name}", parameter
         for each in (parameter.annotation, *get_args(parameter.annotation)):
             if inspect.isclass(each) and each.__module__.startswith("cl_lightning."):
-                yield from _keys_below(f"{key}.{name}", each)
+                yield from _parameters_below(f"{key}.{name}", each)
 
 
-def _known_keys(settings: Settings, flags: Iterable[str]) -> set[str]:
-    keys = {flag.removeprefix("--") for flag in flags if not flag.endswith(("+", ".help"))} | {"extends"}
+def _parameters(settings: Settings) -> dict[str, inspect.Parameter]:
+    """Return the arguments of the classes that `settings` name, by their flags."""
+    found: dict[str, inspect.Parameter] = {}
     for key, path in flatten(settings).items():
         with suppress(ImportError, AttributeError, ValueError, TypeError):
             if key.endswith(".class_path"):
-                keys.update(_keys_below(key.removesuffix(".class_path"), resolve_name(path)))
-    return keys
+                found.update(_parameters_below(key.removesuffix(".class_path"), resolve_name(path)))
+    return found
+
+
+def _known_keys(settings: Settings, flags: Iterable[str]) -> set[str]:
+    keys = {flag.removeprefix("--") for flag in flags if not flag.endswith(("+", ".help"))}
+    return {*keys, "extends", *_parameters(settings)}
+
+
+def refuse_nulls(settings: Settings) -> None:
+    """jsonargparse lets null through for a setting whose type is one plain class, such as a number."""
+    values = flatten(settings)
+    for key, parameter in _parameters(settings).items():
+        is_plain = inspect.isclass(parameter.annotation) and issubclass(parameter.annotation, str | int | float)
+        if is_plain and parameter.default is not None and values.get(key, "") is None:
+            raise InputError(f"bad setting {key}: it cannot be null.")
 
 
 def nearest(key: str, known: set[str]) -> str | None:

@@ -32,6 +32,16 @@ def trees(tmp_path_factory):
     return roots
 
 
+@pytest.mark.parametrize(
+    ("name", "key"), [("digits", "model.encoder.image_size"), ("vim_imnetr_5tasks", "model.augmentation.policy")]
+)
+def test_null_reaches_a_class_inside_a_class_and_changes_nothing_else(name, key):
+    before = resolve(name)
+    assert before[key] is not None
+    for flags in ([f"--{key}", "null"], [f"--{key}=null"]):
+        assert resolve(name, flags=flags) == before | {key: None}
+
+
 def test_the_papers_fifteen_settings_are_bundled():
     small, large = "b0inc5 b0inc10 b0inc20 b50inc5 b50inc10", "b0inc10 b0inc20 b0inc40 b100inc10 b100inc20"
     pairs = (("cifar100", small), ("imnet100", small), ("imnetr", large))
