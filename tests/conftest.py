@@ -3,13 +3,17 @@ import torch
 import toys
 from hypothesis import settings
 
+from cl_lightning.vim.scan import back_ends
+
 settings.register_profile("quick", max_examples=30, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 
 
 @pytest.fixture(autouse=True)
 def _own_folders(tmp_path, tmp_path_factory, monkeypatch):
-    """Give each test an empty cache and working folder, and a seed."""
+    """Give each test an empty cache and working folder, a seed, and no earlier test's choice of a scan."""
+    monkeypatch.setattr(back_ends, "_chosen", {})
+    monkeypatch.delenv(back_ends.VARIABLE, raising=False)
     monkeypatch.setenv("CL_LIGHTNING_CACHE", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)

@@ -1,10 +1,11 @@
 """Checks of a scan against float64. Run as a script, it checks the Triton kernels without a GPU."""
 
 import sys
+from contextlib import contextmanager
 
 import torch
 
-from cl_lightning.vim.scan import causal_conv, mean_decay, ops, selective_scan
+from cl_lightning.vim.scan import back_ends, causal_conv, mean_decay, selective_scan
 
 SHAPES = [(1, 1, 1, 1), (2, 19, 37, 5), (1, 9, 130, 16)]  # batch, L, E, N
 
@@ -43,10 +44,26 @@ def check_all(shape, steepness, reverse, device="cpu"):
     check(causal_conv, [u, A[:, :4] / 5, D], reverse=reverse)
 
 
-def interpret():
-    from cl_lightning.vim.scan import cuda
+@contextmanager
+def mamba_forgotten():
+    """Have mamba-ssm and our adapter imported and tried anew, inside the block and after it."""
 
-    ops.back_end_for = lambda device_type: cuda
+    def forget():
+        back_ends.fault.cache_clear()
+        names = [name for name in sys.modules if name.startswith(("mamba_ssm", "cl_lightning.vim.scan.mamba"))]
+        return {name: sys.modules.pop(name) for name in names}
+
+    imported = forget()
+    try:
+        yield
+    finally:
+        forget()
+        sys.modules.update(imported)
+
+
+def interpret():
+    back_ends.KERNELS["cpu"] = back_ends.KERNELS["cuda"]
+    back_ends.choose(torch.device("cpu"), "triton")
     for shape, steepness, reverse in zip(SHAPES, (1, 1, 300), (False, True, False), strict=True):
         check_all(shape, steepness, reverse)
     check(mean_decay, inputs((3, 23, 3, 2))[1:3])  # more rows than one program takes

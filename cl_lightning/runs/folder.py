@@ -18,7 +18,7 @@ from cl_lightning.files import claiming, read_text, replacing
 from cl_lightning.runs import provenance
 from cl_lightning.runs.checkpoint import read_checkpoint, write_checkpoint
 from cl_lightning.runs.config import Settings
-from cl_lightning.runs.identity import differences, essence
+from cl_lightning.runs.identity import differences, essence, portable
 from cl_lightning.runs.names import CHECKPOINT, CONFIG, CONFIG_HEADER, RESULTS, is_export
 from cl_lightning.runs.pace import Pace
 from cl_lightning.runs.results import Results
@@ -113,7 +113,8 @@ class RunFolder(Mechanism[TaskModule]):
                 trainer.strategy.save_checkpoint(loop.checkpoint_of(trainer), self.path / CHECKPOINT)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        checkpoint.update(self._images, settings=self.settings, learnt_before=self._module.data.learnt_before)
+        checkpoint.update(self._images, settings=portable(self.settings))
+        checkpoint["learnt_before"] = self._module.data.learnt_before
         checkpoint["results"] = self.results = provenance.collect(
             self._module, self.metrics, self._contents, time.monotonic() - self._started
         )

@@ -6,7 +6,7 @@ from cl_lightning.runs.config import Settings, flatten
 LEARNING = ("precision", "accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm")
 # These may differ too. Images, lists and weights are known by their contents, wherever they have moved.
 PLACES = ("data.root", "data.split_file", "data.class_order", "model.pretrained")
-FREE = (*PLACES, "model.encoder.model", "model.encoder.pretrained", "data.workers")
+FREE = (*PLACES, "model.encoder.model", "model.encoder.pretrained", "data.workers", "model.scan")
 ORDER = "the order of mechanisms"
 
 
@@ -19,6 +19,12 @@ def essence(settings: Settings) -> Settings:
     """Return what must be equal in two runs for them to be the same."""
     order = [name for name, value in settings.get("mechanisms", {}).items() if value]
     return {key: x for key, x in that_matter(settings).items() if x is not None and key not in FREE} | {ORDER: order}
+
+
+def portable(settings: Settings) -> Settings:
+    """Leave out the scan's back end, which `test` and `learn` must not take over on another machine."""
+    kept = {key: value for key, value in settings["model"].get("init_args", {}).items() if key != "scan"}
+    return settings | {"model": settings["model"] | {"init_args": kept}}
 
 
 def differences(first: Settings, second: Settings) -> list[str]:

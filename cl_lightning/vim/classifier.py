@@ -10,6 +10,7 @@ from cl_lightning.tasks.pipeline import PROBABILITIES, DecodedBatches, Encoded, 
 from cl_lightning.tasks.samples import ImageRef
 from cl_lightning.vim.augmentation import Augmentation, Transform, normalised
 from cl_lightning.vim.network import CosineHead, Vim
+from cl_lightning.vim.scan import back_ends
 
 SIZES = ("width", "depth", "patch_size", "image_size", "states")
 CPU_TOKENS = 400  # in a batch
@@ -35,6 +36,7 @@ class VimClassifier:
             self.network.head = CosineHead(self.network.get_parameter("head.weight"), 1)
         self.network.load_state_dict(tensors)
         self.network.to(device).eval()
+        back_ends.choose(device, training=False)
 
     def _probabilities(self, pixels: Tensor) -> dict[str, Tensor]:
         return {PROBABILITIES: self.network(normalised(pixels.to(self.device)), keep_systems=False).logits.softmax(1)}

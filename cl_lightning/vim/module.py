@@ -21,7 +21,7 @@ from cl_lightning.vim import weights
 from cl_lightning.vim.augmentation import Augmentation, Transform
 from cl_lightning.vim.network import Output, Vim
 from cl_lightning.vim.pictures import Pictures, checked
-from cl_lightning.vim.scan.ops import back_end_for
+from cl_lightning.vim.scan import back_ends
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +46,7 @@ class VimModule(TaskModule):
         lr_by_step: Change the rate at every step, which suits few epochs. Otherwise it changes by epoch.
         weight_decay: AdamW's, on all matrices but the positions and the class token.
         epochs: Epochs of each task.
+        scan: The selective scan's back end. With null, the one in $CL_LIGHTNING_SCAN, or else the first that works.
     """
 
     def __init__(
@@ -65,6 +66,7 @@ class VimModule(TaskModule):
         lr_by_step: bool = False,
         weight_decay: NonNegativeFloat = 0.1,
         epochs: PositiveInt = 40,
+        scan: back_ends.Name | None = None,
     ) -> None:
         super().__init__(int(epochs))
         if image_size % patch_size:
@@ -76,11 +78,13 @@ class VimModule(TaskModule):
         self.lr, self.lr_scale, self.weight_decay = float(lr), float(lr_scale), float(weight_decay)
         self.warmup_lr, self.min_lr = float(warmup_lr), float(min_lr)
         self.warmup_epochs, self.lr_by_step = float(warmup_epochs), lr_by_step
+        self.scan = scan
         self._hash: dict[str, str] = {}
 
     def build(self) -> None:
         if self.data.origin:
             raise InputError(f"{self.data.origin.folder} holds features, but Vim learns from images.")
+        back_ends.choose(self.ranks.device, self.scan, training=self.trainer.state.fn == "fit")
         self._is_old_in_loss = any(mechanism.adds_old_classes for mechanism in self.mechanisms)
         self.network = Vim(len(self.scenario.classes), **self.sizes)
         if self.trainer.state.fn != "fit":  # the run's checkpoint has every weight
@@ -91,7 +95,6 @@ class VimModule(TaskModule):
             self._hash = {"sha256": file_sha256(path)}
 
     def on_fit_start(self) -> None:
-        back_end_for(self.device.type)  # which names it in the log, before any progress bar
         if self.warmup_epochs >= self.epochs:
             log.warning("The warm-up takes all epochs, so --model.lr is never reached. Lower --model.warmup_epochs.")
         if not self.source and not self.inheritance:

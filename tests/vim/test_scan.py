@@ -3,7 +3,6 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from unittest.mock import Mock
 
 import pytest
 import scan_checks
@@ -15,13 +14,14 @@ from scan_checks import SHAPES, check, check_all, inputs
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from cl_lightning.vim.scan import causal_conv, mean_decay, ops, plain, selective_scan
+from cl_lightning.vim.scan import back_ends, causal_conv, mean_decay, selective_scan
 
 
-@pytest.fixture(params=["kernels", "plain"])
-def back_end(request, monkeypatch):
-    if request.param == "plain":
-        monkeypatch.setattr(ops, "back_end_for", lambda device_type: plain)
+@pytest.fixture(params=["our kernels", "plain"])
+def back_end(request, device):
+    """By name, so that kernels which fail are not replaced by the next back end."""
+    kernels = "numba" if device.type == "cpu" else "triton"
+    back_ends.choose(device, "plain" if request.param == "plain" else kernels)
 
 
 @pytest.mark.parametrize("reverse", [False, True])
@@ -76,25 +76,6 @@ def test_the_kernels_keep_to_pytorchs_threads():
     subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(scan_checks.__file__).parent)
 
 
-@pytest.mark.parametrize("is_built", [True, False])
-def test_mamba_ssm_is_chosen_where_its_extension_is_built_and_gets_its_own_layout(is_built, monkeypatch):
-    def stand_in(u, delta, A, B, C, D, delta_bias, delta_softplus):
-        assert u.shape == delta.shape == (len(u), len(A), B.shape[2])
-        assert u.dtype == delta.dtype == B.dtype == C.dtype
-        return plain.scan(u.mT, delta.mT, A, B.mT, C.mT, D, delta_bias, False, delta_softplus).mT
-
-    pytest.importorskip("triton", reason="needs Triton, which PyTorch brings on Linux")
-    monkeypatch.setattr(ops, "find_spec", lambda name: is_built or name != "selective_scan_cuda")
-    monkeypatch.setitem(sys.modules, "mamba_ssm.ops.selective_scan_interface", Mock(selective_scan_fn=stand_in))
-    back_end = ops.back_end_for.__wrapped__("cuda")
-    sys.modules.pop("cl_lightning.vim.scan.mamba", None)  # so that no later test meets the stand-in
-    assert {"mamba-ssm": True, "Triton": False}[back_end.NAME] == is_built
-    if is_built:
-        monkeypatch.setattr(ops, "back_end_for", lambda device_type: back_end)
-        for reverse in (False, True):
-            check(selective_scan, inputs(SHAPES[1]), reverse=reverse, softplus=reverse, bias=torch.rand(37))
-
-
 def test_a_nan_gets_through(device):
     tensors = inputs((1, 4, 3, 2), device=device)
     tensors[2][1, 0] = math.nan
@@ -126,13 +107,6 @@ def test_a_wrong_shape_is_refused_before_a_kernel_runs():
     u, delta, A, B, C, D = inputs((2, 5, 3, 4))
     with pytest.raises(ValueError, match=r"\(4, 3\)"):
         selective_scan(u, delta, A.T, B, C, D)
-
-
-def test_the_back_end_is_named_in_the_log(caplog):
-    ops.back_end_for.cache_clear()
-    with caplog.at_level("INFO"):
-        selective_scan(*inputs(SHAPES[0]))
-    assert "numba on cpu" in caplog.text
 
 
 @pytest.mark.parametrize("job", ["interpret", "80", "90"])

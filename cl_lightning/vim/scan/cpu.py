@@ -12,8 +12,6 @@ from cl_lightning.lanes import LANES, LOG2_E
 from cl_lightning.vim.scan import numba_kernels as kernels
 from cl_lightning.vim.scan.fused import Fused
 
-NAME = "numba"
-
 
 def _launch(kernel: Callable[..., None], *arguments: Tensor | int) -> None:
     threads = torch.get_num_threads()

@@ -11,8 +11,7 @@ from cl_lightning.vim.scan import triton_kernels as kernels
 from cl_lightning.vim.scan.fused import Fused
 from cl_lightning.vim.scan.plain import conv, step
 
-__all__ = ["NAME", "conv", "decay", "scan"]
-NAME = "Triton"
+__all__ = ["conv", "decay", "scan"]
 TILE = 32  # one warp, and one channel a thread
 CHUNK = 8  # steps whose states the backward pass holds at a time
 ROWS = 64  # that a program of `decay_backward` takes

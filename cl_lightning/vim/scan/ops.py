@@ -1,36 +1,12 @@
-"""The three operations, and the choice of a back end."""
-
-import importlib
-import logging
-from functools import cache
-from importlib.util import find_spec
-from types import ModuleType
+"""The three operations, which check their arguments and call the device's back end."""
 
 import torch
 from torch import Tensor
 
-from cl_lightning.vim.scan import plain
-
-log = logging.getLogger(__name__)
-
-# For each kind of device, the back ends in order of choice, with the modules that each needs. mamba-ssm imports
-# without its compiled extension, but cannot scan then. PyTorch brings Triton on Linux only.
-BACK_ENDS = {
-    "cpu": {"cpu": ["numba"]},
-    "cuda": {"mamba": ["mamba_ssm", "selective_scan_cuda", "triton"], "cuda": ["triton"]},
-}
+from cl_lightning.vim.scan.back_ends import PLAIN, BackEnd, back_end_for
 
 
-@cache
-def back_end_for(device_type: str) -> ModuleType:
-    """Return the module whose `scan`, `decay` and `conv` serve this kind of device."""
-    usable = (name for name, needs in BACK_ENDS.get(device_type, {}).items() if all(map(find_spec, needs)))
-    back_end = importlib.import_module(f"{__package__}.{next(usable, 'plain')}")
-    log.info("The scan runs in %s on %s. New kernels are compiled at their first use.", back_end.NAME, device_type)
-    return back_end
-
-
-def _back_end(layouts: str, *tensors: Tensor) -> ModuleType:
+def _back_end(layouts: str, *tensors: Tensor) -> BackEnd:
     """Kernels do not check their bounds, so a wrong shape must stop here. A rank's batch may be empty."""
     sizes: dict[str, int] = {}
     for layout, x in zip(layouts.split(), tensors, strict=True):
@@ -41,7 +17,7 @@ def _back_end(layouts: str, *tensors: Tensor) -> ModuleType:
             raise ValueError(f"Expected the shapes {layouts}, with none empty but the batch b, and got {shapes}.")
         if x.device != tensors[0].device:
             raise ValueError(f"Expected one device, but got {tensors[0].device} and {x.device}.")
-    return back_end_for(tensors[0].device.type) if sizes["b"] and tensors[0].dtype != torch.float64 else plain
+    return back_end_for(tensors[0].device) if sizes["b"] and tensors[0].dtype != torch.float64 else PLAIN
 
 
 def selective_scan(

@@ -5,7 +5,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-NAME = "plain PyTorch"
 CHUNK = 16  # steps whose states autograd holds at a time
 
 
