@@ -6,7 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import toys
+from safetensors.torch import load_file, save_file
 
 import cl_lightning
 from cl_lightning.cli import main
@@ -38,6 +40,18 @@ def test_help_with_a_config_lists_the_settings(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["fit", "--config", "digits", "--help"])
     assert "--data.increment" in capsys.readouterr().out
+
+
+def test_encode_overwrites_only_what_it_left_unfinished(photos, toy_clip):
+    encode = ["encode", "--config=base/hdsd", f"--data.root={photos}", f"--model.encoder.model={toy_clip}", "--out=out"]
+    main(encode)
+    Path("out/test.safetensors").unlink()
+    main(encode)
+    Path("out/test.safetensors").unlink()
+    save_file({"mine": torch.ones(1)}, "out/train.safetensors")
+    with pytest.raises(SystemExit, match=r"train\.safetensors is in the way"):
+        main(encode)
+    assert [*load_file("out/train.safetensors")] == ["mine"]
 
 
 def test_a_new_process_scores_what_the_run_reported(photos, toy_clip, run):

@@ -95,6 +95,17 @@ def read_features(folder: Path) -> Source:
     return Source(classes, train, test, origin)
 
 
+def refuse_overwriting(folder: Path) -> None:
+    """Only the first half of a features folder, which an interrupted `encode` leaves, may be written again."""
+    train, test = feature_files(folder)
+    if test.exists():
+        raise InputError(f"{folder} holds features already. Pass another --out.")
+    if train.exists():
+        with blame(f"{train} is in the way. Pass another --out. The cause", *FAULTS), safe_open(train, "pt") as file:
+            if not {"format_version", "prompts"} <= (file.metadata() or {}).keys():
+                raise ValueError("`encode` did not write it")
+
+
 def write_features(
     folder: Path, classes: list[str], splits: list[Samples], table: Tensor, origin: FeatureOrigin
 ) -> None:

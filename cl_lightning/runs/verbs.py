@@ -13,7 +13,7 @@ from cl_lightning.callbacks.task_metrics import TaskMetrics
 from cl_lightning.clip import ClipModule
 from cl_lightning.clip.tower import FEATURES
 from cl_lightning.data import TaskDataModule
-from cl_lightning.data.features import feature_files, write_features
+from cl_lightning.data.features import refuse_overwriting, write_features
 from cl_lightning.errors import InputError
 from cl_lightning.files import claiming, file_sha256
 from cl_lightning.runs import config, results, summaries
@@ -134,8 +134,7 @@ def encode(settings: config.Settings, out: Path, flags: Sequence[str]) -> None:
     with launched(trainer, experiment.resolved) as ranks, ExitStack() as stack, ranks.together():
         if ranks.rank == 0:
             stack.enter_context(claiming(out, "--out"))
-        if all(path.exists() for path in feature_files(out)):
-            raise InputError(f"{out} holds features already. Pass another --out.")
+        refuse_overwriting(out)
         source = experiment.datamodule.read()
         if source.origin:
             raise InputError(f"{source.origin.folder} holds features, not images.")

@@ -191,11 +191,26 @@ def test_files_with_windows_line_ends_and_a_mark_give_the_same_report():
 )
 def test_bad_files_are_named_and_an_old_report_stays(file, old, new, message):
     path, out = written("a") / file, Path("out.md")
+    report([Path("a")], [out])
+    before = out.read_text()
     path.write_text(path.read_text().replace(old, new))
-    out.write_text("old")
     with pytest.raises(InputError, match=message):
         report([Path("a")], [out])
-    assert out.read_text() == "old"
+    assert out.read_text() == before
+
+
+@pytest.mark.parametrize("kind", ["html", "md", "csv", "tex"])
+def test_out_replaces_a_report_and_nothing_else(kind):
+    out, other = Path(f"out.{kind}"), Path("first.md")
+    report([written("a")], [out])
+    own = out.read_text()
+    report([Path("a"), written("b", "cifar100_b0inc10", "--seed_everything=1")], [out])
+    assert out.read_text() != own
+    for text in ("path,label\n1.jpg,cat\n", f"My notes\n\n{own}"):
+        out.write_text(text)
+        with pytest.raises(InputError, match=f"{out} is there already, and is no report"):
+            report([Path("a")], [other, out])
+        assert (out.read_text(), other.exists()) == (text, False)
 
 
 def test_bad_paths_are_named():
