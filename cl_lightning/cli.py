@@ -3,6 +3,7 @@
 # The verbs import PyTorch only when they run, so that help and mistakes are answered at once.
 
 import argparse
+import errno
 import gc
 import inspect
 import logging
@@ -45,19 +46,19 @@ def _load(model: Path, device: str | None, weights: Path | None) -> Any:
     return cl_lightning.load(model, device, weights)
 
 
-def fit(configs: list[str], flags: list[str]) -> None:
+def fit(configs: list[str], weights: Path | None, flags: list[str]) -> None:
     """Learn the tasks in order. The same command again resumes.
 
     Flags override any setting: --run_dir, --seed_everything, --data.root, --data.increment, --model.epochs,
     --mechanisms.NAME.KEY, --trainer.devices. With a config, --help lists them and --print_config shows their values.
     """
     settings = config.load(configs)
-    _verbs().fit(settings, "+".join(Path(name).stem for name in configs), flags)
+    _verbs().fit(settings, "+".join(Path(name).stem for name in configs), flags, weights)
 
 
-def test(run: Path, flags: list[str]) -> None:
+def test(run: Path, weights: Path | None, flags: list[str]) -> None:
     """Score a finished run again. With --data.root, on other images of the same classes."""
-    _verbs().test(run, flags)
+    _verbs().test(run.expanduser(), flags, weights)
 
 
 def predict(model: Path, paths: list[Path], top_k: int, format: str, device: str | None, weights: Path | None) -> None:
@@ -69,9 +70,9 @@ def predict(model: Path, paths: list[Path], top_k: int, format: str, device: str
     WRITERS[format](predictions, sys.stdout)
 
 
-def learn(run: Path, folder: Path, run_dir: Path | None, flags: list[str]) -> None:
+def learn(run: Path, folder: Path, run_dir: Path | None, weights: Path | None, flags: list[str]) -> None:
     """Add a folder's classes to a finished model, without its old images. It takes the flags of `fit`."""
-    _verbs().learn(run.expanduser(), folder, run_dir, flags)
+    _verbs().learn(run.expanduser(), folder, run_dir, flags, weights)
 
 
 def export(model: Path, out: Path, container: str, weights: Path | None) -> None:
@@ -80,10 +81,10 @@ def export(model: Path, out: Path, container: str, weights: Path | None) -> None
     print(f"Exported to {out}")
 
 
-def encode(configs: list[str], out: Path, flags: list[str]) -> None:
+def encode(configs: list[str], out: Path, weights: Path | None, flags: list[str]) -> None:
     """Write a data set's CLIP features, to train from on any machine. It takes the flags of `fit`."""
     settings = config.load(configs)
-    _verbs().encode(settings, out.expanduser(), flags)
+    _verbs().encode(settings, out.expanduser(), flags, weights)
 
 
 def report(runs: list[Path], outs: list[Path]) -> None:
@@ -125,7 +126,7 @@ ARGUMENTS: dict[str, tuple[list[str], dict[str, Any]]] = {  # by the name of a v
     "format": (["--format"], {"choices": ["csv", "json"], "default": "csv"}),
     "container": (["--format"], {"dest": "container", "choices": ["safetensors", "onnx"], "default": "safetensors"}),
     "device": (["--device"], {"help": "such as cpu or cuda:1; an accelerator by default"}),
-    "weights": (["--weights"], {"type": Path, "metavar": "PATH", "help": "CLIP's weights, if a local copy has moved"}),
+    "weights": (["--weights"], {"type": Path, "metavar": "PATH", "help": "a local copy of CLIP's weights"}),
     "out": (["--out"], {"type": Path, "required": True, "metavar": "DIR", "help": "the folder to write"}),
 }  # fmt: skip
 
@@ -168,8 +169,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         with ending_on_signals("interrupted." + " The same command goes on." * (verb in (fit, learn, encode))):
             verb(**values)
+            sys.stdout.flush()
     except InputError as error:
         fail(error)
-    except BrokenPipeError:  # such as `head`, which has read enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(1)
+    except OSError as error:  # the errors of all other files are an `InputError` by now
+        if error.filename or error.errno not in (errno.EPIPE, errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would try again as it exits
+        if error.errno == errno.EPIPE:  # such as `head`, which has read enough
+            sys.exit(1)
+        fail(InputError(f"cannot write the output: {error.strerror}"))

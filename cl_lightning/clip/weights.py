@@ -109,11 +109,23 @@ class ClipWeights:
             names = {"model": model, "pretrained": Path(self.pretrained).name}
         return names | ({"image_size": str(self.image_size)} if self.image_size else {})
 
+    def moved_to(self, copy: Path) -> dict[str, str]:
+        """Return the encoder's settings for a local copy of these weights. A file keeps their activation by name."""
+        copy = copy.expanduser().absolute()
+        if copy.is_dir():
+            return {"model": f"local-dir:{copy}"}
+        if not copy.is_file():
+            raise InputError(f"--weights {copy} is neither a file nor a folder.")
+        if self._is_repository:
+            raise InputError(f"--weights must be a folder for {self}, with its open_clip_config.json.")
+        return {"model": self.names["model"], "pretrained": str(copy)}
+
     @cached_property
     def _files(self) -> list[Path]:
         """The weights first, then whatever else decides the features."""
         scheme, _, place = self.model.partition(":")
-        way_out = "Without a network, pass a file as --model.encoder.pretrained"
+        copy = "copy it into the Hugging Face cache" if scheme == "hf-hub" else "pass a copy as --weights"
+        way_out = f"Without a network, {copy}"
         with blame(f"cannot get the weights of {self}. {way_out}. The cause", OSError, RuntimeError):
             if scheme == "local-dir":
                 return sorted(path for path in Path(place).iterdir() if path.is_file())

@@ -20,6 +20,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
 from cl_lightning.callbacks.update_overlap import UpdateOverlap
+from cl_lightning.clip.weights import ClipWeights
 from cl_lightning.data import TaskDataModule
 from cl_lightning.errors import InputError, blame, suggest
 from cl_lightning.runs import launch
@@ -75,15 +76,18 @@ def _with_nulls_as_configs(flags: Sequence[str]) -> list[str]:
 
 
 class Experiment(LightningCLI):
-    """Parses merged `settings` and the `flags` that override them. `resolved` is the outcome, with all defaults."""
+    """Parses merged `settings` and the `flags` that override them. `resolved` is the outcome, with all defaults.
+
+    `weights` is a local copy of the encoder's weights.
+    """
 
     model: TaskModule
     datamodule: TaskDataModule
 
-    def __init__(self, verb: str, settings: Settings, flags: Sequence[str] = ()) -> None:
+    def __init__(self, verb: str, settings: Settings, flags: Sequence[str] = (), weights: Path | None = None) -> None:
         _quieten_lightning()
         _find_own_code(settings)
-        self._settings, self._flags = settings, flags
+        self._settings, self._flags, self._weights = settings, flags, weights
         self._configured = list(settings.get("mechanisms", {}))
         flagged = (match[1] for flag in flags if (match := re.match(r"--mechanisms\.(\w+)", flag)))
         self._names = list(dict.fromkeys([*self._configured, *flagged]))
@@ -151,6 +155,11 @@ class Experiment(LightningCLI):
                 encoder.model = f"local-dir:{Path(folder).expanduser().absolute()}"
             if (file := Path(encoder.get("pretrained", "")).expanduser()).is_file():
                 encoder.pretrained = str(file.absolute())
+            if self._weights:
+                for key, value in ClipWeights(encoder.model, encoder.pretrained).moved_to(self._weights).items():
+                    encoder[key] = value
+        elif self._weights:
+            raise InputError("--weights is for CLIP's encoder. Vim takes its first weights as --model.pretrained.")
 
     def instantiate_classes(self) -> None:
         self.resolved: Settings = yaml.safe_load(self.parser.dump(self.config, skip_unset=False))

@@ -143,14 +143,11 @@ def load(path: PathLike, device: str | None = None, weights: PathLike | None = N
 
     Args:
         device: Such as `cpu` or `cuda:1`. By default an accelerator, if there is one.
-        weights: Where CLIP's weights are now, if the model was learnt on a file or a folder that has moved.
+        weights: A local copy of CLIP's weights, as a file or a folder. Its hash must be the one that the model knows.
     """
     stored = StoredModel.read(Path(path).expanduser().absolute())
     if weights is not None:
-        place = Path(weights).expanduser().absolute()
-        stored = stored.with_encoder(
-            **{"model": f"local-dir:{place}"} if place.is_dir() else {"pretrained": str(place)}
-        )
+        stored = stored.with_weights(Path(weights))
     with blame(f"cannot use the device {device}", RuntimeError, AssertionError):
         chosen = device or torch.accelerator.current_accelerator(check_available=True) or "cpu"
         return Model(stored, torch.empty(0, device=chosen).device)

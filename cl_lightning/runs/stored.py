@@ -26,6 +26,16 @@ CLASSIFIERS = {
 MISFITS = (KeyError, TypeError, ValueError, RuntimeError, AttributeError)
 
 
+def _class_names(given: object, count: int) -> list[str]:
+    """Users may edit the names. A whole number without quotes is its digits."""
+    if not isinstance(given, list) or not all(type(name) in (str, int) for name in given):
+        raise ValueError("`classes` must be a list of names in quotes")
+    names = [str(name) for name in given]
+    if not len(names) == len(set(names)) == count:
+        raise ValueError(f"`classes` must list {count} different names")
+    return names
+
+
 @dataclass(frozen=True)
 class StoredModel:
     """docs/own-images.md describes both parts."""
@@ -54,8 +64,7 @@ class StoredModel:
             description = json.loads(read_text(folder / DESCRIPTION))
             check_format(folder / DESCRIPTION, description.pop("format_version"), FORMAT_VERSION)
             sha256, count = description.pop("tensors_sha256"), description.pop("class_count")
-            if len(set(description["classes"])) != count:
-                raise ValueError(f"`classes` must list {count} different names")
+            description["classes"] = _class_names(description["classes"], count)
         with blame(f"cannot read {folder / TENSORS}", OSError):
             content = (folder / TENSORS).read_bytes()
         if hashlib.sha256(content).hexdigest() != sha256:
@@ -75,9 +84,15 @@ class StoredModel:
 
     def with_encoder(self, **settings: str) -> "StoredModel":
         """Change where or how the CLIP encoder runs. Its weights' hash must still agree."""
-        if "encoder" not in self.description:
-            raise InputError(f"{self.path} holds all its weights, so it takes no others.")
         return replace(self, description=self.description | {"encoder": self.description["encoder"] | settings})
+
+    def with_weights(self, copy: Path) -> "StoredModel":
+        from cl_lightning.clip.weights import ClipWeights  # open_clip takes a while to import
+
+        if not (encoder := self.description.get("encoder")):
+            raise InputError(f"{self.path} holds all its weights, so it takes no others.")
+        with blame(f"{self.path} names no encoder", *MISFITS):
+            return self.with_encoder(**ClipWeights(encoder["model"], encoder["pretrained"]).moved_to(copy))
 
     def classifier(self, device: torch.device) -> Any:
         with blame(f"cannot run the model in {self.path}", *MISFITS), torch.random.fork_rng(devices=[]):

@@ -50,9 +50,9 @@ def _train(experiment: Experiment, path: Path, started: float, *checks: Mechanis
     return folder.results, trainer.is_global_zero
 
 
-def fit(settings: config.Settings, name: str, flags: Sequence[str]) -> results.Results:
+def fit(settings: config.Settings, name: str, flags: Sequence[str], weights: Path | None = None) -> results.Results:
     started = time.monotonic()
-    experiment = Experiment("fit", settings, flags)
+    experiment = Experiment("fit", settings, flags, weights)
     data = experiment.datamodule
     name += f"_{data.root.name}" if data.root and name == "folder" else ""  # which says nothing of the data by itself
     path = Path(experiment.config.run_dir or f"runs/{name}_seed{experiment.config.seed_everything}").expanduser()
@@ -62,7 +62,7 @@ def fit(settings: config.Settings, name: str, flags: Sequence[str]) -> results.R
     return outcome
 
 
-def learn(run: Path, folder: Path, run_dir: Path | None, flags: Sequence[str]) -> Path:
+def learn(run: Path, folder: Path, run_dir: Path | None, flags: Sequence[str], weights: Path | None = None) -> Path:
     started = time.monotonic()
     source, checkpoint = read_finished(run)
     tasks = len(checkpoint["results"]["task_sizes"]) + 1
@@ -73,7 +73,7 @@ def learn(run: Path, folder: Path, run_dir: Path | None, flags: Sequence[str]) -
     settings = checkpoint["settings"]
     settings["trainer"] = {key: settings["trainer"][key] for key in LEARNING}
     settings["data"] |= dict.fromkeys((*OWN_DATA, "split_file", "class_order", "benchmark")) | {"root": str(folder)}
-    experiment = Experiment("learn", settings, flags)
+    experiment = Experiment("learn", settings, flags, weights)
     data = _knowing(experiment, checkpoint, "learnt_images")
     experiment.model.inheritance = Inheritance(checkpoint["state_dict"], checkpoint["callbacks"], file_sha256(source))
     outcome, is_shown = _train(experiment, path, started, SameWeights(run, checkpoint["results"]))
@@ -96,15 +96,15 @@ def _has_split(data: TaskDataModule, split_hash: str) -> bool:
     return False
 
 
-def test(run: Path, flags: Sequence[str]) -> TaskMetrics:
+def test(run: Path, flags: Sequence[str], weights: Path | None = None) -> TaskMetrics:  # noqa: PT028
     path, checkpoint = read_finished(run)
     settings, reported = checkpoint["settings"], checkpoint["results"]
     settings["trainer"] = {"precision": settings["trainer"]["precision"]}  # its hardware and loggers have no say here
-    experiment = Experiment("test", settings, flags)
+    experiment = Experiment("test", settings, flags, weights)
     data = _knowing(experiment, checkpoint, "learnt_before")
     if not (is_own := _has_split(data, reported["provenance"]["split_hash"])):
         settings["data"] |= dict.fromkeys((*OWN_DATA, "selection_share"))
-        experiment = Experiment("test", settings, flags)
+        experiment = Experiment("test", settings, flags, weights)
         data = _knowing(experiment, checkpoint, "learnt_images")
         # Without a record of what was learnt, the rest of an unsplit folder may be the run's training images.
         data.scores_unsplit_whole = bool(len(data.learnt_before)) and not any("test_share" in flag for flag in flags)
@@ -125,8 +125,8 @@ def test(run: Path, flags: Sequence[str]) -> TaskMetrics:
     return metrics
 
 
-def encode(settings: config.Settings, out: Path, flags: Sequence[str]) -> None:
-    experiment = Experiment("encode", settings, flags)
+def encode(settings: config.Settings, out: Path, flags: Sequence[str], weights: Path | None = None) -> None:
+    experiment = Experiment("encode", settings, flags, weights)
     module = experiment.model
     if not isinstance(module, ClipModule):
         raise InputError(f"Only a frozen encoder's features can be stored, and {type(module).__name__} has none.")

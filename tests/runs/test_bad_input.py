@@ -79,7 +79,7 @@ def test_weights_without_a_network(tmp_path):
     script = "import time; time.sleep = lambda seconds: None; from cl_lightning.cli import main; main()"
     done = toys.python("-c", script, "fit", "--config=digits", **closed)
     assert (done.returncode, len(done.stderr.splitlines())) == (1, 1)
-    assert "Without a network, pass a file as --model.encoder.pretrained" in done.stderr
+    assert "Without a network, pass a copy as --weights" in done.stderr
 
 
 @pytest.mark.parametrize("damage", ["cut short", "one bit of a weight", "empty"])

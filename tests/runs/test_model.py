@@ -16,6 +16,7 @@ from PIL import Image
 
 import cl_lightning
 from cl_lightning.cli import main
+from cl_lightning.clip.weights import ClipWeights
 from cl_lightning.errors import InputError
 from cl_lightning.runs import verbs
 from cl_lightning.runs.stored import StoredModel
@@ -151,9 +152,41 @@ def test_weights_may_move_but_not_change(tmp_path, runs, monkeypatch):
     assert cl_lightning.load(tmp_path / "run", weights=moved).predict("test") == expected
     more = toys.write_images(tmp_path / "more", ["yak"], 2)
     assert cl_lightning.load(tmp_path / "run", weights=moved).learn(more, tmp_path / "next").classes[-1] == "yak"
+    run = str(tmp_path / "run")
+    with pytest.raises(SystemExit, match="pass a copy as --weights"):
+        main(["test", run])
+    main(["test", run, f"--weights={moved}"])
+    main(["learn", run, str(more), f"--run_dir={tmp_path / 'last'}", f"--weights={moved}"])
+    assert cl_lightning.load(tmp_path / "last").predict("test") == cl_lightning.load(tmp_path / "next").predict("test")
     toys.write_clip(tmp_path / "clip", seed=1)
     with pytest.raises(InputError, match="learnt on other weights"):
         cl_lightning.load(tmp_path / "run").predict("test")
+
+
+def test_a_copy_of_published_weights_keeps_their_activation():
+    Path("copy.safetensors").touch()
+    moved = ClipWeights("ViT-B-16", "openai").moved_to(Path("copy.safetensors"))
+    assert ClipWeights(**moved)._options == ClipWeights("ViT-B-16", "openai")._options
+
+
+def test_numbers_in_an_exports_classes_are_names(runs, capsys):
+    cl_lightning.load(runs / "hdsd").export("out")
+    description = json.loads(Path("out/model.json").read_text())
+    Path("out/model.json").write_text(json.dumps(description | {"classes": [7, 8, 9, 10]}))
+    assert predict(capsys, "out", runs / "test/007/0.jpg", "--top_k=4").count(",10,") == 1
+    for classes in ("abcd", [1.5, 2, 3, 4], [None, "a", "b", "c"], [1, "1", 2, 3], ["a", "a", "b", "c", "d"]):
+        Path("out/model.json").write_text(json.dumps(description | {"classes": classes}))
+        with pytest.raises(InputError, match=r"model\.json .*`classes` must"):
+            cl_lightning.load("out")
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+@pytest.mark.parametrize("verb", ["predict", "report"])
+def test_output_to_a_full_disk_gets_one_line(runs, verb):
+    command = [sys.executable, "-m", "cl_lightning", verb, runs / "hdsd", *[runs / "test"] * (verb == "predict")]
+    with Path("/dev/full").open("w") as full:
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr) == (1, "cl-lightning: cannot write the output: No space left on device\n")
 
 
 def test_bad_input_is_refused_with_nothing_on_standard_output(runs, capsys):
