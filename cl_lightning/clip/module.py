@@ -1,6 +1,6 @@
 """The CLIP+FMM LightningModule."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from cl_lightning.clip.encoder import ClipEncoder
 from cl_lightning.clip.fmm import FeatureModulation, cosines
 from cl_lightning.clip.head import Head
+from cl_lightning.clip.prompts import as_written, prompt_names
 from cl_lightning.clip.table import columns
 from cl_lightning.clip.tower import FEATURES
 from cl_lightning.errors import InputError, some
@@ -26,7 +27,7 @@ class ClipModule(TaskModule):
 
     Args:
         encoder: The frozen CLIP model.
-        prompt: A class's text. Underscores in its name become spaces.
+        prompt: A class's text. Its name goes in without numbering, and with spaces between its words.
         alphas: The weights of the residual, the general map and the hierarchical map.
         random_start: Start the general map as PyTorch starts a linear layer. Otherwise it starts at zero, so that
             learning starts from zero-shot CLIP.
@@ -64,12 +65,19 @@ class ClipModule(TaskModule):
         self.prompt, self.alphas, self.random_start, self.logit_scale = prompt, alphas, random_start, float(logit_scale)
         self.lr, self.hierarchical_lr, self.milestones = float(lr), float(hierarchical_lr), list(milestones)
 
-    def prompts(self, classes: Sequence[str]) -> list[str]:
-        return [self.prompt.replace("{name}", name.replace("_", " ")) for name in classes]
+    def prompts(self, classes: Sequence[str], task_sizes: Sequence[int] = ()) -> list[str]:
+        """Return each class's prompt. Without `task_sizes`, they are one task."""
+        return self._filled(prompt_names(classes, task_sizes or [len(classes)]))
+
+    def _filled(self, names: Iterable[str]) -> list[str]:
+        return [self.prompt.replace("{name}", name) for name in names]
 
     def build(self) -> None:
         old = self.inheritance.weights["text"] if self.inheritance else torch.empty(0)
-        prompts = self.prompts(self.scenario.classes[len(old) :])
+        prompts = self.prompts(self.scenario.classes, self.scenario.task_sizes)[len(old) :]
+        if stored := self.data.origin:  # whose own prompts need no weights
+            plain = self._filled(map(as_written, self.scenario.classes[len(old) :]))
+            prompts = next((each for each in (prompts, plain) if stored.texts.keys() >= {*each}), prompts)
         self.origin = self.encoder.origin(prompts, self.data.origin)
         self.register_buffer("text", torch.stack([*old, *(F.normalize(self.origin.texts[x], dim=0) for x in prompts)]))
         _check_distinct(self.scenario.classes, self.text)
