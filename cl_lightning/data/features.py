@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from cl_lightning.data.source import Source, numbered
+from cl_lightning.data.source import Source, canonical, numbered
 from cl_lightning.errors import InputError, blame
 from cl_lightning.files import check_format, replacing
 from cl_lightning.tasks.samples import FeatureOrigin, Samples
@@ -85,7 +85,7 @@ def _read_split(path: Path) -> tuple[Samples, list[str], FeatureOrigin]:
     rows = [FeatureRow(blocks[row // size], row % size) for row in range(len(labels))]
     samples = numbered(path.stem, labels, rows) if ids is None else Samples(labels, ids, rows)
     encoder = {key: metadata[key] for key in ENCODER_KEYS if key in metadata}
-    return samples, classes, FeatureOrigin(encoder, texts, path.parent, widths, depth)
+    return samples, [*map(canonical, classes)], FeatureOrigin(encoder, texts, path.parent, widths, depth)
 
 
 def read_features(folder: Path) -> Source:

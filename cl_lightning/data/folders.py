@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from cl_lightning.data.classes import readable_names
-from cl_lightning.data.images import FileImage, is_image
+from cl_lightning.data.images import SUFFIXES, FileImage, is_image
 from cl_lightning.data.source import TEST_NAMES, Source, canonical, ids_of, split_named_in
 from cl_lightning.errors import InputError, blame, some
 from cl_lightning.tasks.samples import Samples
@@ -17,6 +17,7 @@ from cl_lightning.tasks.samples import Samples
 log = logging.getLogger(__name__)
 
 LITTER = {"__MACOSX", "Thumbs.db", "desktop.ini", "@eaDir", "Icon\r"}
+OUTPUT_MARKS = (".lock", "last.ckpt", "model.json")  # of a run, a features folder or an export
 
 
 def _entries(folder: Path | str) -> list[os.DirEntry[str]]:
@@ -29,9 +30,24 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
     return Path(entry).is_dir() if entry.is_symlink() else entry.is_dir()  # the latter raises on a link to itself
 
 
+def _is_output(folder: Path) -> bool:
+    """Whether it is one that cl-lightning wrote, or holds nothing but such, as `runs` does. No class has only those."""
+    if any((folder / name).exists() for name in OUTPUT_MARKS):
+        return not any(images_below(folder, []))
+    with blame(f"cannot list {folder}", OSError), os.scandir(folder) as entries:
+        has_output = False
+        for entry in entries:
+            if entry.name.lower().endswith(SUFFIXES):
+                return False
+            has_output = has_output or (entry.is_dir(follow_symlinks=False) and _is_output(Path(entry)))
+    return has_output and not any(images_below(folder, []))
+
+
 def _subfolders(folder: Path) -> dict[str, Path]:
     found: dict[str, Path] = {}
     for entry in filter(_is_folder, _entries(folder)):
+        if _is_output(Path(entry)):
+            continue
         if (first := found.setdefault(canonical(entry.name), Path(entry))) != Path(entry):
             raise InputError(
                 f"{folder} has two folders {first.name!r}, whose accents are stored in two ways. Merge them."
@@ -91,15 +107,37 @@ def _read_split(split: Path, classes: list[str]) -> Samples:
     return Samples(torch.tensor(labels, dtype=torch.long), ids_of(names), images)
 
 
+def split_folders(root: Path) -> dict[Path, str]:
+    """Return the folders that are named as a split, each with that split. Some may be classes, such as "train"."""
+    return {path: split for path in _subfolders(root).values() if (split := split_named_in(path.name))}
+
+
+def has_class_folders(root: Path) -> bool:
+    """Whether two or more folders, in `root` or in one of its splits, could be classes."""
+    splits = split_folders(root)
+    return len(_subfolders(root)) - len(splits) > 1 or any(len(_subfolders(split)) > 1 for split in splits)
+
+
+def _inner(split: Path | None) -> Path | None:
+    """Archives often unpack to `train/train/cat`."""
+    is_doubled = split and [*_subfolders(split)] == [split.name] and _subfolders(split / split.name)
+    return split / split.name if split and is_doubled else split
+
+
 def _find_splits(root: Path) -> tuple[Path | None, Path | None]:
     """Return the folders of the training and the test classes. For unsplit classes, the first is `root`."""
-    top = list(_subfolders(root).values())
+    top, named = list(_subfolders(root).values()), split_folders(root)
     if not top:
-        raise InputError(f"{root} holds no class folders, Parquet files or features (see docs/data.md).")
+        raise InputError(f"{root} holds no class folders, table of labels, Parquet files or features (docs/data.md).")
     # A class may be called "train", as in CIFAR-100. A split holds class folders, so it has to have subfolders.
-    named = {path: split for path in top if (split := split_named_in(path.name))}
     by_length = sorted(named, key=lambda path: len(path.name), reverse=True)  # so `train` wins over `train_extra`
     splits = {named[path]: path for path in by_length if _subfolders(path)}
+    kinds = set(named.values())
+    if not splits and "train" in kinds and len(kinds) > 1 and (len(named) == len(top) or len(kinds) > 2):
+        raise InputError(
+            f"{root} has the splits {some(path.name for path in named)}, but no labels. Sort each split's images "
+            "into one folder a class, or add a table with the columns `path` and `label`."
+        )
     train, test = splits.get("train"), next((splits[name] for name in TEST_NAMES if name in splits), None)
     others = [path.name for path in top if path not in (train, test) and named.get(path) not in TEST_NAMES]
     if train and test:
@@ -122,7 +160,7 @@ def read_folders(root: Path, wanted: Collection[str] | None = None, known: Colle
 
     With `wanted`, other class folders are not even opened. Only a model with `known` classes takes uneven splits.
     """
-    train, test = _find_splits(root)
+    train, test = (split if split == root else _inner(split) for split in _find_splits(root))
     for folder in dict.fromkeys(filter(None, (root, train, test))):
         _warn_of_strays(folder)
 

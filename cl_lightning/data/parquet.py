@@ -5,14 +5,16 @@ import threading
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import cast
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 from PIL import Image
 
+from cl_lightning.data.classes import Benchmark
 from cl_lightning.data.images import decode
-from cl_lightning.data.source import TEST_NAMES, Source, numbered, split_named_in
+from cl_lightning.data.source import TEST_NAMES, Source, canonical, numbered, split_named_in
 from cl_lightning.errors import InputError, blame, some
 from cl_lightning.tasks.samples import Samples
 
@@ -55,6 +57,12 @@ def parquet_files(root: Path) -> list[Path]:
     return sorted(path for path in found if not path.name.startswith("."))
 
 
+def _mended(classes: list[str]) -> list[str]:
+    """Hugging Face's CIFAR-100 spells one class `cra`."""
+    mended = ["crab" if name == "cra" else name for name in classes]
+    return mended if mended == cast(Benchmark, Benchmark.load("cifar100")).names else classes
+
+
 def _read_file(path: Path) -> tuple[list[ParquetImage], list[str | None], list[str]]:
     """Return a file's images, each one's class (None if it has no label), and the classes that the file declares."""
     with blame(f"cannot read {path}", OSError, pa.ArrowException):
@@ -72,10 +80,11 @@ def _read_file(path: Path) -> tuple[list[ParquetImage], list[str | None], list[s
     declared = info.get("features", {}).get(label, {}).get("names", [])
     if not declared and not all(isinstance(value, str | None) for value in values):
         raise InputError(f"{path} does not name its classes: {label} must hold names, or be a ClassLabel.")
+    declared = _mended([canonical(name) for name in declared])
     name_of = dict(enumerate(declared))
     groups = [RowGroup(path, image, index) for index in range(file.num_row_groups)]
     images = [ParquetImage(g, row) for g in groups for row in range(file.metadata.row_group(g.index).num_rows)]
-    return images, [name_of.get(value) for value in values] if declared else values, declared
+    return images, [name_of.get(value) if declared else value and canonical(value) for value in values], declared
 
 
 def _read_split(split: str, paths: list[Path], label_of: dict[str, int]) -> Samples | None:

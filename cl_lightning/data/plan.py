@@ -12,7 +12,7 @@ from torch import Tensor
 from cl_lightning.benchmarks import BenchmarkName
 from cl_lightning.data.classes import Benchmark, learning_order
 from cl_lightning.data.roots import read_source
-from cl_lightning.data.source import Source
+from cl_lightning.data.source import Source, canonical
 from cl_lightning.data.splits import cap, fingerprints, hold_out, split_by_list, split_hash
 from cl_lightning.errors import InputError, some
 from cl_lightning.tasks import Scenario
@@ -25,7 +25,7 @@ class DataPlan(LightningDataModule):
     """The data's settings, and the scenario and the splits that follow from them.
 
     Args:
-        root: A folder of class folders, Parquet files or features. CIFAR-100 and the digits need none.
+        root: Class folders, a table of labels, Parquet files or features. CIFAR-100 and the digits need none.
         benchmark: Picks the classes, their names and their usual order. With null, all classes are learnt.
         base_classes: Classes in the first task. With 0, it is as large as the others.
         increment: Classes in each further task. The last task takes what is left. With null, it takes them all.
@@ -98,7 +98,8 @@ class DataPlan(LightningDataModule):
             order = learning_order(classes, usual_order if self.class_order is None else self.class_order)
             sizes = task_sizes(len(order), self.base_classes, self.increment or len(order))
             return [*order], Scenario(tuple(classes[label] for label in order), sizes)
-        label_of = {name: label for label, name in enumerate(classes)}
+        spelling = {canonical(name): name for name in self.known.classes}
+        label_of = {spelling.get(name, name): label for label, name in enumerate(classes)}
         new = sorted(label_of.keys() - set(self.known.classes), key=label_of.__getitem__)
         if new and stage != "fit":
             raise InputError(f"{self.root} has classes that the model has not learnt: {some(new)}.")

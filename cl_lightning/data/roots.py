@@ -11,10 +11,21 @@ from cl_lightning.data.builtin import read_cifar100, read_digits
 from cl_lightning.data.classes import Benchmark, pick_caltech256, readable_names
 from cl_lightning.data.features import feature_files, read_features
 from cl_lightning.data.folders import read_folders
+from cl_lightning.data.labelled import TABLE_SUFFIXES, find_labels, read_labelled_folder, read_labels
 from cl_lightning.data.parquet import parquet_files, read_parquet
 from cl_lightning.data.source import Source
 from cl_lightning.errors import InputError
 from cl_lightning.files import cache_folder
+
+LAYOUTS = {
+    "imagenet100": (
+        "ImageNet or its first 100 classes",
+        "ROOT/train/n01440764/*.JPEG and ROOT/val/n01440764/*.JPEG, with a folder for each class in both",
+    ),
+    "imagenet_r": ("ImageNet-R", "ROOT/n01443537/*.jpg, as imagenet-r.tar unpacks"),
+    "caltech256": ("Caltech-256", "ROOT/001.ak47/*.jpg, as 256_ObjectCategories.tar unpacks"),
+    None: ("the images", "ROOT/cat/1.jpg, or as ROOT/train/cat/1.jpg beside ROOT/test/cat/2.jpg (docs/data.md)"),
+}
 
 
 def _read_default(benchmark: str | None) -> Source:
@@ -23,12 +34,15 @@ def _read_default(benchmark: str | None) -> Source:
     if benchmark == "cifar100":
         with FileLock(cache_folder() / "cifar100.lock"):
             return read_cifar100(cache_folder(), download=True)
-    raise InputError(f"Pass --data.root, the folder that holds {benchmark or 'the images'}.")
+    title, layout = LAYOUTS.get(benchmark, LAYOUTS[None])
+    raise InputError(f"Pass --data.root, the folder that holds {title}, laid out as {layout}.")
 
 
 def _read_root(root: Path, benchmark: Benchmark | None, known: Collection[str]) -> Source:
+    if root.is_file() and root.suffix.lower() in (*TABLE_SUFFIXES, ".txt"):
+        return read_labels(root)
     if not root.is_dir():
-        raise InputError(f"--data.root {root} is not a folder.")
+        raise InputError(f"--data.root {root} is not a folder, nor a table of labels saved as CSV.")
     if any(path.exists() for path in feature_files(root)):
         return read_features(root)
     for folder in (root / CIFAR100.base_folder, root):
@@ -36,6 +50,8 @@ def _read_root(root: Path, benchmark: Benchmark | None, known: Collection[str]) 
             return read_cifar100(folder.parent, download=False)
     if parquet_files(root):
         return read_parquet(root)
+    if entries := find_labels(root):
+        return read_labelled_folder(root, entries)
     return read_folders(root, {*benchmark.ids, *benchmark.names} if benchmark else None, known)
 
 

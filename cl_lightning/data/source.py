@@ -39,8 +39,14 @@ class Source:
 
 
 def split_named_in(name: str) -> str | None:
-    """Return `train` or one of `TEST_NAMES`, if a word of `name` says so, as in `seg_test` or `val-0.parquet`."""
-    words = [word for word in re.findall("[a-z]+", name.lower()) if word in TRAIN_NAMES + TEST_NAMES]
+    """Return `train` or one of `TEST_NAMES`, if a word of `name` says so.
+
+    >>> [split_named_in(name) for name in ("seg_test", "val-0.parquet", "TrainImages", "testset", "trainers")]
+    ['test', 'val', 'train', 'test', None]
+    """
+    words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    words = [re.sub("(data|dataset|set|split|images?|imgs?|files)$", "", word) for word in words]
+    words = [word for word in words if word in TRAIN_NAMES + TEST_NAMES]
     return None if not words else "train" if words[-1] in TRAIN_NAMES else words[-1]
 
 

@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
+from cl_lightning.data.source import canonical
 from cl_lightning.errors import InputError, some
 from cl_lightning.runs.identity import weight_differences
 from cl_lightning.runs.provenance import sources
-from cl_lightning.runs.results import Results, scenario
+from cl_lightning.runs.results import Results
 from cl_lightning.tasks import Mechanism, TaskModule
 
 OTHER_IMAGES = "began on other data, or its images have changed (data.root, data.split_file)"
@@ -27,6 +28,7 @@ def change_since(stored: Results, module: TaskModule) -> str | None:
     then, now = stored["provenance"], sources(module)
     if then.get("learnt_from") != now["learnt_from"]:
         return "began from another model"
-    if scenario(stored) != module.scenario:
+    classes = [*map(canonical, stored["classes"])], [*map(canonical, module.scenario.classes)]
+    if classes[0] != classes[1] or tuple(stored["task_sizes"]) != module.scenario.task_sizes:
         return "began with other classes, or another order of them (data.root, data.class_order)"
     return OTHER_IMAGES if then["split_hash"] != now["split_hash"] else None

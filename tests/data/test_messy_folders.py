@@ -132,6 +132,19 @@ def test_whatever_is_left_out_is_named(caplog):
         assert name in caplog.text
 
 
+def test_the_working_folder_can_be_the_root_of_its_own_runs_and_exports(toy_clip):
+    toys.write_images(Path(), ["cat", "dog"], 3)
+    fit = ["fit", "--config=folder", "--data.root=.", f"--model.encoder.model={toy_clip}"]
+    main(fit)
+    (run,) = Path("runs").iterdir()
+    main(["export", str(run), "--out=model"])
+    main(["report", "runs", "--out=runs/all.csv"])
+    main([*fit, "--run_dir=second"])
+    assert toys.results_of(run)["classes"] == toys.results_of(Path("second"))["classes"] == ["cat", "dog"]
+    toys.write_images(Path(), ["runs"], 3, seed=1)
+    assert read_folders(Path()).classes == ["cat", "dog", "runs"]
+
+
 def test_heic_works_or_names_its_extra(monkeypatch):
     picture = toys.photograph(0, (64, 64))
     picture.save("a.HEIC", quality=95)

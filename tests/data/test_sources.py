@@ -15,7 +15,9 @@ from torchvision.datasets import CIFAR100, cifar
 
 from cl_lightning.data import TaskDataModule
 from cl_lightning.data.classes import Benchmark
+from cl_lightning.data.roots import read_source
 from cl_lightning.errors import InputError
+from cl_lightning.tasks import Scenario
 
 
 def ready(root=None, stage="fit", **settings):
@@ -32,7 +34,16 @@ def folders_of(data, samples):
 
 
 @pytest.mark.parametrize(
-    ("train", "test"), [("train", "test"), ("Train", "valid"), ("train", "val"), ("seg_train", "eval set")]
+    ("train", "test"),
+    [
+        ("train", "test"),
+        ("Train", "valid"),
+        ("train", "val"),
+        ("seg_train", "eval set"),
+        ("TrainImages", "TestImages"),
+        ("trainset", "VALDATA"),
+        ("seg_train/seg_train", "seg_test/seg_test"),
+    ],
 )
 def test_split_class_folders(tmp_path, train, test):
     toys.write_images(tmp_path / train, ["dog", "cat", "train"], 3)
@@ -164,6 +175,24 @@ def test_parquet_with_shards_row_groups_and_an_unlabelled_test_split(tmp_path):
     assert np.array_equal(data.train.items[2].open(), toys.photograph(2))
 
 
+def test_hugging_faces_cifar_100_has_a_crab(tmp_path):
+    names = Benchmark.load("cifar100").names
+    write_parquet(tmp_path / "train.parquet", [*range(100)], [x.replace("crab", "cra") for x in names], "fine_label")
+    for benchmark in ("cifar100", None):
+        assert read_source(tmp_path, benchmark).classes == names
+
+
+def test_accents_are_spelt_one_way_in_every_layout(tmp_path):
+    write_parquet(tmp_path / "names/train.parquet", ["cafe\u0301", "caf\u00e9", "dog"])
+    write_parquet(tmp_path / "numbers/train.parquet", [0, 1], ["cafe\u0301", "dog"])
+    toys.write_features(tmp_path / "features", ["cafe\u0301", "dog"])
+    for root in ("names", "numbers", "features"):
+        assert read_source(tmp_path / root, None).classes == ["caf\u00e9", "dog"]
+    (data := TaskDataModule(tmp_path / "names")).known = Scenario(("cafe\u0301", "dog"), (2,))
+    data.setup("fit")
+    assert data.scenario.task_sizes == (2, 0)
+
+
 def test_the_cifar_sample_is_read(shared):
     data = ready(shared / "data" / "cifar100-sample", benchmark="cifar100", images_per_class=7)
     assert (len(data.train), len(data.scored), data.train.items[0].open().size) == (700, 700, (32, 32))
@@ -182,6 +211,7 @@ BAD_ROOTS = {
     "no training images of 'b'": lambda root: (toys.write_images(root, ["a"], 2) / "b").mkdir(),
     "lacks: 'c'": lambda root: toys.write_images(root, ["train/a", "train/b", "test/a", "test/c"], 1),
     "val has no class folders": lambda root: toys.write_images(root, ["train/a", "val"], 1),
+    "but no labels": lambda root: toys.write_images(root, ["train", "valid", "test"], 1),
     "is ambiguous": lambda root: toys.write_images(root, ["bus", "train/steam", "train/diesel"], 2),
     "one folder too high": lambda root: toys.write_images(root, ["pets/cat", "pets/dog"], 2),
     "extra.parquet is of no known split": lambda root: [

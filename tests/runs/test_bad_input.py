@@ -17,6 +17,7 @@ from cl_lightning.tasks import TaskModule
 PHOTOS = "--config base/hdsd --data.root photos"
 MISTAKES = {
     "--config base/hdsd": "Pass --data.root",
+    "--config imnet100_b0inc10.yaml": "ROOT/train/n01440764/*.JPEG and ROOT/val/n01440764/*.JPEG",
     "--config base/hdsd --data.root absent": "absent is not a folder",
     "--config base/hdsd --data.root photos/train/cat": "holds no class folders",
     "--config cifar100_b0inc10 --data.root photos": "lacks 100 of the 100 classes",

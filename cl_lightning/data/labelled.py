@@ -1,0 +1,178 @@
+"""Images whose classes stand in tables: one as `--data.root`, or those that lie beside the images."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path, PureWindowsPath
+from typing import NamedTuple
+
+import torch
+
+from cl_lightning.data.folders import has_class_folders, images_below, read_folders, split_folders, warn_of
+from cl_lightning.data.images import FileImage
+from cl_lightning.data.source import TEST_NAMES, Source, canonical, ids_of, split_named_in
+from cl_lightning.data.table import NoLabelsError, Row, read_table
+from cl_lightning.errors import InputError, some
+from cl_lightning.tasks.samples import Samples
+
+log = logging.getLogger(__name__)
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
+# Those of Hugging Face, Roboflow and Tiny-ImageNet, which are there to be read.
+STANDARD_TABLES = ("metadata.csv", "metadata.jsonl", "_classes.csv", "val_annotations.txt")
+
+
+class Entry(NamedTuple):
+    file: Path
+    label: str
+    split: str | None
+    name: str  # its path from the split's folder on, which decides whether it is held out
+
+
+class _Finder:
+    """Finds the images of a table, whose paths may lack their folder or their suffix, or be another machine's."""
+
+    def __init__(self, table: Path) -> None:
+        self.table = table
+
+    @cached_property
+    def _by_stem(self) -> dict[str, list[tuple[str, ...]]]:
+        found: dict[str, list[tuple[str, ...]]] = {}
+        for _, image in images_below(self.table.parent, []):
+            file = Path(image.path).relative_to(self.table.parent)
+            found.setdefault(canonical(file.stem).casefold(), []).append(file.parts)
+        return found
+
+    def _matches(self, typed: PureWindowsPath) -> Iterable[tuple[str, ...]]:
+        """Yield the files whose path ends with the typed one, or is the end of it."""
+        given = [part.casefold() for part in typed.parts]
+        for parts in {*self._by_stem.get(typed.stem.casefold(), ()), *self._by_stem.get(typed.name.casefold(), ())}:
+            *folders, name = (canonical(part).casefold() for part in parts)
+            is_in_place = all(a == b for a, b in zip(folders[::-1], given[-2::-1], strict=False))
+            if is_in_place and given[-1] in (name, Path(name).stem):
+                yield parts
+
+    def __call__(self, row: Row, split: str | None) -> Path | None:
+        typed = PureWindowsPath(row.path)  # which takes either kind of slash
+        if (file := self.table.parent / Path(typed.as_posix()).expanduser()).is_file():
+            return file
+        matches = sorted(self._matches(typed))
+        in_split = [parts for parts in matches if split and split_named_in(parts[0]) == split]
+        whole = [parts for parts in matches if len(parts) <= len(typed.parts)]
+        matches = in_split or sorted(whole, key=len)[-1:] or matches
+        if len(matches) > 1:
+            names = some("/".join(parts) for parts in matches)
+            raise InputError(f"{self.table}, line {row.line}: {row.path!r} could be any of {names}. Give its folder.")
+        return self.table.parent.joinpath(*matches[0]) if matches else None
+
+
+def _entries(table: Path, rows: Sequence[Row], split: str | None) -> list[Entry]:
+    """An image's split is its row's, else the table's `split`, else that of the folder that it lies in."""
+    find, entries, missing = _Finder(table), [], []
+    for row in rows:
+        if not row.label:
+            continue
+        if not (file := find(row, row.split or split)):
+            missing.append(row)
+            continue
+        parts = file.relative_to(table.parent).parts if file.is_relative_to(table.parent) else file.parts
+        is_in_split = len(parts) > 1 and parts[0] != row.label and split_named_in(parts[0])
+        its_split = row.split or split or (split_named_in(parts[0]) if is_in_split else None)
+        entries.append(Entry(file, row.label, its_split, "/".join(parts[1:] if is_in_split else parts)))
+    if missing:
+        names = some(row.path for row in missing)
+        raise InputError(f"{table} lists images that are not there, from line {missing[0].line} on: {names}.")
+    return entries
+
+
+def _repeats_the_folders(entries: Sequence[Entry]) -> bool:
+    """Whether nine in ten images have the label that is commonest in their folder, and no two folders share one."""
+    pairs = Counter((entry.name.rpartition("/")[0].partition("/")[0], entry.label) for entry in entries)
+    commonest = {folder: (label, count) for (folder, label), count in pairs.most_common()[::-1]}
+    is_one_to_one = len({label for label, _ in commonest.values()}) == len(commonest)
+    return is_one_to_one and sum(count for _, count in commonest.values()) >= 0.9 * len(entries)
+
+
+def _covers_its_folders(entries: Sequence[Entry], root: Path) -> bool:
+    """Whether they are most of the images in the folders that they lie in, and not a list of some mistakes."""
+    tops = {root / each.file.relative_to(root).parts[0] for each in entries if each.file.is_relative_to(root)}
+    return 2 * len(entries) > sum(1 for top in tops if top.is_dir() for _ in images_below(top, []))
+
+
+def _tables_in(folder: Path) -> list[Path]:
+    if standard := [folder / name for name in STANDARD_TABLES if (folder / name).is_file()]:
+        return standard[:1]
+    tables = (path for path in sorted(folder.iterdir()) if path.suffix.lower() in TABLE_SUFFIXES and path.is_file())
+    return [path for path in tables if not path.name.startswith(".") and "submission" not in path.name.lower()]
+
+
+def find_labels(root: Path) -> list[Entry]:
+    """Read the tables in `root` and in its splits' folders.
+
+    Beside class folders, a table counts only if it is a standard one with names, or if the folders are no classes.
+    """
+    certain: list[Entry] = []
+    doubtful: list[Entry] = []
+    has_folders = has_class_folders(root)
+    for folder, split in {root: None, **split_folders(root)}.items():
+        for table in _tables_in(folder):
+            is_standard = table.name in STANDARD_TABLES
+            try:
+                found = _entries(table, read_table(table, allow_predictions=False), split or split_named_in(table.stem))
+            except NoLabelsError:
+                continue
+            except InputError:
+                if is_standard or not has_folders:
+                    raise
+                log.warning("The class folders give the labels. To use %s instead, pass it as --data.root.", table)
+                continue
+            if not has_folders or (is_standard and not all(entry.label.isdecimal() for entry in found)):
+                certain += found
+            elif not _repeats_the_folders(found):
+                doubtful += found
+    return certain + doubtful if _covers_its_folders(doubtful, root) else certain
+
+
+def _samples(entries: Sequence[Entry], classes: list[str]) -> Samples:
+    entries, label_of = sorted(entries, key=lambda each: (each.label, each.name)), {x: n for n, x in enumerate(classes)}
+    labels = torch.tensor([label_of[entry.label] for entry in entries], dtype=torch.long)
+    return Samples(labels, ids_of(each.name for each in entries), [FileImage(str(each.file)) for each in entries])
+
+
+def _source(entries: Sequence[Entry], root: Path) -> Source:
+    by_split: dict[str | None, list[Entry]] = {}
+    for entry in entries:
+        by_split.setdefault(entry.split, []).append(entry)
+    test = next((name for name in TEST_NAMES if name in by_split), None)
+    if unused := [name for name in TEST_NAMES if name in by_split and name != test]:
+        log.warning("Scoring on the split %r of %s, and leaving out %s.", test, root, some(unused))
+    train, scored = by_split.get(None, []) + by_split.get("train", []), by_split[test] if test else []
+    classes = sorted({entry.label for entry in train + scored})
+    spellings: dict[str, str] = {}
+    for name in classes:
+        if (other := spellings.setdefault(" ".join(name.casefold().split()), name)) != name:
+            raise InputError(f"{root} has the labels {other!r} and {name!r}. Spell a class one way.")
+    return Source(classes, _samples(train, classes), _samples(scored, classes) if test else None)
+
+
+def read_labelled_folder(root: Path, entries: list[Entry]) -> Source:
+    """A training split that no table covers may have class folders, as Tiny-ImageNet's does."""
+    folders = [folder for folder, split in split_folders(root).items() if split == "train"]
+    if folders and all(entry.split in TEST_NAMES for entry in entries):
+        train = read_folders(folders[0])
+        for image, label in zip(train.train.items, train.train.labels.tolist(), strict=True):
+            file = Path(image.path)
+            entries.append(Entry(file, train.classes[label], "train", file.relative_to(folders[0]).as_posix()))
+    listed = {str(entry.file) for entry in entries}
+    warn_of([image.path for _, image in images_below(root, []) if image.path not in listed], "for want of a label")
+    return _source(entries, root)
+
+
+def read_labels(table: Path) -> Source:
+    """Read the images that one table lists."""
+    rows = read_table(table)
+    warn_of([row.path for row in rows if not row.label], f"for want of a label in {table}")
+    if not (entries := _entries(table, rows, None)):
+        raise InputError(f"{table} lists no image with a label.")
+    return _source(entries, table)

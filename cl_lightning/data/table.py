@@ -1,0 +1,140 @@
+"""Reads a table of paths and labels, as spreadsheets, Hugging Face and Roboflow write it."""
+
+import csv
+import json
+import re
+from collections.abc import Sequence
+from io import StringIO
+from pathlib import Path
+from typing import NamedTuple
+
+from cl_lightning.data.images import SUFFIXES
+from cl_lightning.data.source import canonical, split_named_in
+from cl_lightning.errors import InputError, blame, some
+from cl_lightning.files import read_text
+
+# Column names without case, blanks or punctuation. Where a table has several, the first in these lists counts.
+PATHS = ("path", "filepath", "imagepath", "imgpath", "filename", "file", "imagename", "image", "img", "imageid", "id")
+LABELS = ("label", "labelname", "classname", "class", "category", "finelabel", "target", "classid")
+SPLITS = ("split", "subset", "set", "dataset")
+NO_LABELS = ("text", "caption", "description", "prompt", "additionalfeature", *SPLITS)
+DELIMITERS = ",;\t|"
+LINES_ABOVE_HEADER = 20
+Line = tuple[int, list[str]]  # its number, and its cells
+
+
+class NoLabelsError(InputError):
+    """A table that is about something else."""
+
+
+class Row(NamedTuple):
+    line: int
+    path: str
+    label: str  # empty for an image that has none
+    split: str | None
+
+
+def _column(header: Sequence[str], names: Sequence[str]) -> int | None:
+    words = [re.sub(r"[\W_]", "", cell.casefold()) for cell in header]
+    return next((words.index(word) for name in names for word in (name, f"{name}s") if word in words), None)
+
+
+def _names_an_image(cell: str) -> bool:
+    return cell.lower().endswith(SUFFIXES)
+
+
+def _cell(text: object) -> str:
+    """Also undo the quote that keeps a spreadsheet from running a cell as a formula."""
+    return canonical(re.sub(r"^'(?=[=+@-])", "", str(text).strip()))
+
+
+def _json_lines(path: Path) -> list[Line]:
+    records = {}
+    for number, text in enumerate(read_text(path).split("\n"), start=1):
+        with blame(f"{path}, line {number} is no JSON object", ValueError, TypeError):
+            if text:
+                records[number] = {**json.loads(text)}
+    header = list(dict.fromkeys(key for record in records.values() for key in record))
+    if (label := _column(header, LABELS)) is not None:
+        for number, record in records.items():
+            if isinstance(labels := record.get(header[label]), list):
+                record[header[label]] = _only(labels, path, number)
+    cells = {n: ["" if each.get(key) is None else _cell(each[key]) for key in header] for n, each in records.items()}
+    return [(0, header), *cells.items()]
+
+
+def _only(labels: Sequence[str], path: Path, line: int) -> str:
+    if len(labels) > 1:
+        raise InputError(f"{path}, line {line} gives one image the labels {some(labels)}. A model here predicts one.")
+    return labels[0] if labels else ""
+
+
+def _csv_lines(path: Path) -> list[Line]:
+    """Return the lines from the header on, or from the first image where there is no header."""
+    text, readings = read_text(path), []
+    for delimiter in DELIMITERS:
+        reader = csv.reader(StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        with blame(f"cannot read {path}", csv.Error):
+            lines = [(reader.line_num, cells) for row in reader if any(cells := [*map(_cell, row)])]
+        for start, (_, cells) in enumerate(lines[:LINES_ABOVE_HEADER]):
+            if sum(map(bool, cells)) < 2:
+                continue
+            if any(map(_names_an_image, cells)):
+                above = lines[start - 1][1] if start else []
+                has_header = len(above) == len(cells) and sum(map(bool, above)) >= 2
+                readings.append(lines[start - has_header :])
+                break
+            if _column(cells, PATHS) is not None:
+                readings.append(lines[start:])
+                break
+    if not readings:
+        raise NoLabelsError(f"{path} needs a header such as `path,label`, and then a line for each image.")
+    return min(readings, key=lambda lines: lines[0][0])
+
+
+def _path_column(header: Sequence[str], body: Sequence[Line], path: Path) -> int:
+    named = _column(header, PATHS)
+    found = [n for n in range(len(header)) if any(_names_an_image(cells[n]) for _, cells in body[:LINES_ABOVE_HEADER])]
+    if named is None and not found:
+        raise NoLabelsError(f"{path} needs a column `path`, but has {some(header, 10)}.")
+    return found[0] if named is None or (found and named not in found) else named
+
+
+def _labels(header: Sequence[str], body: Sequence[Line], others: Sequence[int], path: Path) -> list[str]:
+    """Take the column that is named as labels are, or one column of 0 and 1 for each class, or the only one left."""
+    named = _column(header, LABELS)
+    is_one_hot = len(others) > 1 and all(cells[n] in ("0", "1", "0.0", "1.0") for _, cells in body for n in others)
+    if is_one_hot and (named is None or path.name == "_classes.csv"):
+        classes = [n for n in others if header[n] != "Unlabeled"]  # Roboflow's name for no class
+        return [_only([header[n] for n in classes if float(cells[n])], path, number) for number, cells in body]
+    if named is None and len(others) == 1 and _column([header[others[0]]], NO_LABELS) is None:
+        named = others[0]
+    if named is None:
+        raise NoLabelsError(f"{path} needs a column `label`, but has {some(header, 10)}.")
+    labels = [cells[named] for _, cells in body]
+    if all(re.fullmatch(r"(\d+\.0)?", label) for label in labels):  # as pandas writes whole numbers beside a gap
+        return [label.removesuffix(".0") for label in labels]
+    return labels
+
+
+def read_table(path: Path, allow_predictions: bool = True) -> list[Row]:
+    """Read a CSV, TSV or JSON Lines file. Without a header, paths come first and labels second."""
+    (number, header), *body = _json_lines(path) if path.suffix.lower() == ".jsonl" else _csv_lines(path)
+    if any(map(_names_an_image, header)):
+        body, names = [(number, header), *body], ["path", "label"][:: 1 if _names_an_image(header[0]) else -1]
+        header = names + ["split" if split_named_in(cell) else "" for cell in header[2:]]
+    if "probability" in header and not allow_predictions:
+        raise NoLabelsError(f"{path} holds predictions.")
+    for number, cells in body:
+        if any(cells[len(header) :]):
+            raise InputError(f"{path}, line {number} has more cells than the header. Quote names that have a comma.")
+    body = [(number, cells + [""] * (len(header) - len(cells))) for number, cells in body if cells != header]
+    place, split = _path_column(header, body, path), _column(header, SPLITS)
+    others = [n for n, name in enumerate(header) if name and n not in (place, split)]
+    rows = []
+    for (number, cells), label in zip(body, _labels(header, body, others, path), strict=True):
+        its_split = None if split is None else split_named_in(cells[split])
+        if split is not None and not its_split:
+            raise InputError(f"{path}, line {number}: {header[split]} must be train or test, not {cells[split]!r}.")
+        rows.append(Row(number, cells[place], label, its_split))
+    return rows
