@@ -53,7 +53,7 @@ def lines(form):
         "id,label,notes\n" + lines('{stem},"{label}","two\nlines"'),
         ",id,filename,label\n" + lines('9,9,{name},"{label}"'),
         "path|label\n" + lines("C:\\Users\\me\\pets\\IMG\\{name}|{label}"),
-        'filename, 007, cat, Unlabeled,"crème, brûlée"\n0.jpg, 0, 1, 0, 0\n1.jpg, 0, 0, 0, 1\n2.jpg,0,1,0,0\n3.jpg,1,0,0,0',
+        'filename, 007, cat, Unlabeled,"crème, brûlée"\n0.jpg, 0, 1, 0, 0\n1.jpg,0,0,0,1\n2.jpg,0,1,0,0\n3.jpg,1,0,0,0',
     ],
 )
 def test_a_table_reads_the_same_however_it_was_saved(text, root):
@@ -64,7 +64,7 @@ def test_a_table_reads_the_same_however_it_was_saved(text, root):
 TABLES = {
     "metadata.csv": "file_name,label\n" + lines('{name},"{label}"'),
     "metadata.jsonl": "".join(json.dumps({"file_name": name, "labels": [x]}) + "\n" for name, x in PETS.items()),
-    "_classes.csv": 'filename, 007, cat,"crème, brûlée"\n0.jpg, 0, 1, 0\n1.jpg, 0, 0, 1\n2.jpg, 0, 1, 0\n3.jpg, 1, 0, 0\n',
+    "_classes.csv": 'filename, 007, cat,"crème, brûlée"\n0.jpg,0,1,0\n1.jpg,0,0,1\n2.jpg, 0, 1, 0\n3.jpg, 1, 0, 0\n',
 }
 
 
