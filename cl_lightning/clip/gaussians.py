@@ -46,4 +46,4 @@ def draw(means: Sequence[Tensor], factors: Sequence[Tensor], labels: Tensor, gen
     present, counts = ranked.unique_consecutive(return_counts=True)
     parts = zip(present.tolist(), noise.split(counts.tolist()), strict=True)
     samples = torch.cat([linear(part, factors[label]).add_(means[label]) for label, part in parts])
-    return samples.index_select(0, order.argsort())
+    return samples.index_select(0, order.argsort().to(samples.device))
