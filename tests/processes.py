@@ -64,7 +64,7 @@ def _demand_equal_ranks(module):
     assert all(other == first for other in others), f"the ranks differ after task {module.task}"
 
 
-def _run(arguments, environment, cwd, logs, fault):
+def _run(work, environment, cwd, logs, fault):
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(environment)
@@ -77,7 +77,7 @@ def _run(arguments, environment, cwd, logs, fault):
     TaskModule.on_validation_end = lambda module: _demand_equal_ranks(module)
     if fault:
         _before(*fault)
-    main(arguments)
+    work()
 
 
 def free_port():
@@ -95,6 +95,7 @@ def as_torchrun(rank, ranks):
 def run_each(commands, environments, faults=None):
     """Run the commands at once, and return how each ended.
 
+    A command is a list of arguments, or a function of a module that can be imported, which a test file cannot.
     `faults` maps a command's place to what `_before` takes. Every epoch is saved, and all ranks must hold the same
     weights and state after each task.
     """
@@ -105,7 +106,8 @@ def run_each(commands, environments, faults=None):
             for log in logs:
                 log.touch()
             environment = {name: str(value) for name, value in (os.environ | address | added).items()}
-            arguments = [*map(str, command)], environment, Path.cwd(), logs, (faults or {}).get(place)
+            work = command if callable(command) else functools.partial(main, [*map(str, command)])
+            arguments = work, environment, Path.cwd(), logs, (faults or {}).get(place)
             (process := CONTEXT.Process(target=_run, args=arguments)).start()
             stack.callback(process.kill)
             started.append((process, logs))

@@ -1,0 +1,111 @@
+"""Every bundled method through every verb on a second device, with the results that it has on the CPU."""
+
+from functools import partial
+from pathlib import Path
+
+import lifecycle
+import processes
+import pytest
+import simulated_device
+import torch
+import toys
+from safetensors.torch import load_file
+
+from cl_lightning.data.classes import Benchmark
+from cl_lightning.errors import InputError
+from cl_lightning.runs import config
+
+NAMES = ["ant", "bee", "cat", "dog", "eel", "fox"]
+TOY_VIM = {"pretrained": "null", "width": 8, "depth": 1, "patch_size": 4, "image_size": 8, "states": 4}
+TOY_VIM |= {"lr": 0.01, "lr_scale": 1, "warmup_epochs": 0}
+
+
+def bundled_methods():
+    """Return each overlay after a base, and one experiment for each combination of a module and mechanisms."""
+    overlays, experiments = {}, {}
+    for name in config.bundled():
+        try:
+            settings = config.flatten(config.load([name]))
+        except InputError:  # it names no model
+            overlays[name] = ["vim_digits.yaml" if name in toys.VIM_OVERLAYS else "base/hdsd.yaml", name]
+        else:
+            experiments.setdefault(frozenset(x for key, x in settings.items() if key.endswith("class_path")), name)
+    return overlays | {name: [name] for name in [*experiments.values(), "folder.yaml"]}
+
+
+METHODS = bundled_methods()
+
+
+@pytest.fixture(params=[simulated_device.NAME, "cuda"])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    """Six classes, and for `learn` a new one and more images of a known one."""
+    root = tmp_path_factory.mktemp("photos")
+    return toys.write_images(root / "first", NAMES, 6), toys.write_images(root / "more", ["cat", "gnu"], 6, seed=1)
+
+
+def toy_settings(configs, root, clip):
+    """Return the arguments of `fit`, for three tasks of at most two epochs. A config's one task stays one."""
+    given = config.flatten(config.load(configs))
+    flags = {"data.root": root, "data.benchmark": "null", "data.batch_size": 6}
+    flags |= {"data.increment": 2, "data.base_classes": 0} if given.get("data.increment", 2) else {}
+    flags["model.epochs"] = min(2, given.get("model.epochs", 2))
+    if given["model.class_path"].endswith("VimModule"):
+        flags |= {f"model.{key}": value for key, value in TOY_VIM.items()}
+        flags |= {"data.selection_share": 0.2} if given.get("data.selection_share") else {}
+    else:
+        flags |= {"model.encoder.model": clip, "model.encoder.precision": "float32", "model.extra_epochs": 0}
+        flags |= {"mechanisms.replay.samples": 40} if "mechanisms.replay.class_path" in given else {}
+        flags |= {"mechanisms.hard_pairs.distance": 2} if "mechanisms.hard_pairs.class_path" in given else {}
+    return [*(f"--config={name}" for name in configs), *(f"--{key}={value}" for key, value in flags.items())]
+
+
+def succeed(*works):
+    ended = processes.run_each(works, [{}] * len(works))
+    for each in ended:
+        assert each.status == 0, each.err
+        assert "Traceback" not in each.err, each.err  # a picture that fails is only logged
+    return ended
+
+
+def assert_same_run(found, expected):
+    results = toys.results_of(found)
+    assert results["provenance"]["hardware"]["device"] != "cpu"
+    assert results["accuracy_matrix"] == toys.results_of(expected)["accuracy_matrix"]
+    weights = toys.weights_of(found)
+    for name, weight in toys.weights_of(expected).items():  # Adam magnifies the rounding of a gradient near zero
+        assert (weights[name] - weight).abs().quantile(0.9) < 1e-3, name
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_verb_gives_what_it_gives_on_the_cpu(method, device, photos, toy_clip, tmp_path):
+    settings = toy_settings(METHODS[method], photos[0], toy_clip)
+    there, here = tmp_path / device, tmp_path / "cpu"
+    ended = succeed(*(partial(lifecycle.go_through, x.name, x, settings, photos[1]) for x in (there, here)))
+    runs = [run for run in lifecycle.RUNS if (there / run).exists()]
+    assert runs == [run for run in lifecycle.RUNS if run != "within_a_task" or "--model.epochs=2" in settings]
+    for run in runs:
+        assert_same_run(there / run, here / ("fit" if run in lifecycle.RESUMED else run))
+    found, expected = (torch.load(each / "outcomes.pt") for each in (there, here))
+    assert found["scores"] == expected["scores"]
+    torch.testing.assert_close(found["probabilities"], expected["probabilities"], atol=5e-3, rtol=0)
+    assert ended[0].out.count(str(photos[1])) == 12  # the rows of `predict`
+    for path in here.glob("features/*.safetensors"):
+        torch.testing.assert_close(load_file(there / "features" / path.name), load_file(path), atol=1e-4, rtol=0)
+
+
+def test_imagenet_100_runs_by_its_own_config(device, toy_clip):
+    ids = Benchmark.load("imagenet100").ids
+    toys.write_images(Path("imagenet/train"), ids, 3)
+    toys.write_images(Path("imagenet/val"), ids, 1, seed=1)
+    flags = ["--data.root=imagenet", f"--model.encoder.model={toy_clip}", "--model.encoder.precision=float32"]
+    command = ["fit", "--config=imnet100_b0inc10.yaml", *flags, "--model.epochs=2"]
+    succeed(*(partial(lifecycle.run_on, x, [*command, f"--run_dir={x}"]) for x in (device, "cpu")))
+    assert toys.results_of(Path(device))["task_sizes"] == [10] * 10
+    assert_same_run(Path(device), Path("cpu"))
