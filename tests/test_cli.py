@@ -1,6 +1,7 @@
 import doctest
 import importlib
 import pkgutil
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -76,10 +77,10 @@ def test_test_keeps_the_runs_own_split_for_its_own_data_alone(photos, toy_clip, 
     flags = (f"--model.encoder.model={toy_clip}", "--data.images_per_class=4")
     classes = toys.fit(photos, run, *flags, configs=["validation"])["classes"]
     main(["test", str(run), f"--data.root={photos.rename('moved')}"])
-    assert "on 4 validation images, the run's own" in capsys.readouterr().out
+    assert re.search("on 4 validation images .* are the run's own", capsys.readouterr().out)
     toys.write_images(tmp_path / "new" / "test", classes, 7, seed=1)
     main(["test", str(run), "--data.root=new"])
-    assert "on 28 test images, not the run's own" in capsys.readouterr().out
+    assert re.search("on 28 test images .* not the run's own", capsys.readouterr().out)
 
 
 def test_a_cold_and_a_warm_cache_give_the_same_run(photos, toy_clip, tmp_path):

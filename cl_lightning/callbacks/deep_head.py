@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from jsonargparse.typing import PositiveFloat, PositiveInt
 from lightning import LightningModule, Trainer
+from torch import Tensor
 
 from cl_lightning.clip import ClipModule
 from cl_lightning.clip.discriminants import discriminants
@@ -17,11 +18,22 @@ from cl_lightning.clip.moments import Moments
 from cl_lightning.clip.tower import FEATURES
 from cl_lightning.errors import InputError, some
 from cl_lightning.tasks import Mechanism
-from cl_lightning.tasks.samples import Subset
+from cl_lightning.tasks.samples import Subset, places_in_class
 
 TOKENS = ("class_10", "class_11", "class_12", "centre_7", "centre_9", "centre_11", "mean_8", "mean_10")
 BLOCKS = 12
+MOST_FRAMES = 10  # that count as one image. A longer scene, such as a video, shows more than one image does.
 log = logging.getLogger(__name__)
+
+
+def by_scene(rows: Tensor, scenes: Tensor) -> Tensor:
+    """Average near-identical images, `MOST_FRAMES` at a time. As separate rows they would make the head too sure."""
+    _, numbers = scenes.unique(return_inverse=True)
+    if numbers.max() + 1 == len(rows):
+        return rows
+    parts = numbers * len(rows) + places_in_class(numbers, torch.arange(len(rows))) // MOST_FRAMES
+    _, parts, sizes = parts.unique(return_inverse=True, return_counts=True)
+    return rows.new_zeros(len(sizes), rows.shape[1]).index_add_(0, parts, rows) / sizes[:, None]
 
 
 class DeepHead(Mechanism[ClipModule]):
@@ -85,7 +97,10 @@ class DeepHead(Mechanism[ClipModule]):
         if not len(rows):
             return
         classes = labels.unique().tolist()
-        self.moments.add(((c, unit_parts(inputs[rows[labels == c]], module.widths)) for c in classes), self.rank)
+        parts = ((c, rows[labels == c]) for c in classes)
+        self.moments.add(
+            ((c, by_scene(unit_parts(inputs[x], module.widths), module.data.scenes(x))) for c, x in parts), self.rank
+        )
         count, width = len(self.moments.counts), sum(module.widths.values())
         weight, bias = torch.zeros(count, width), torch.zeros(count)
         if count > 1:
@@ -97,6 +112,9 @@ class DeepHead(Mechanism[ClipModule]):
         if not (weight.isfinite().all() and bias.isfinite().all()):
             raise InputError("The deep head's weights are not finite. Try a higher --mechanisms.deep_head.shrinkage.")
         module.head = Head(module.widths, weight, bias)
+
+    def describe(self, module: ClipModule) -> dict[str, Any]:
+        return {"inner_tokens": list(module.outputs[1:])}
 
     def state_dict(self) -> dict[str, Any]:
         return {"outputs": self.outputs} | vars(self.moments)

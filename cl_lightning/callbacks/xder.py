@@ -92,7 +92,7 @@ class XDer(Rehearsal):
 
     def on_build(self, module: VimModule) -> None:
         strong = replace(module.transform.settings, least_crop=0.2, policy=Augmentation.policy)
-        self._strong = Transform(module.transform.size, strong)
+        self._strong = Transform(module.transform.size, strong, module.transform.framing)
 
     def inherit(self, module: VimModule, state: dict[str, Any]) -> None:
         """The new classes' stored logits start at 0, about where their head does."""

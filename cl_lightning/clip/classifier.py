@@ -13,6 +13,7 @@ from cl_lightning.clip.fmm import FeatureModulation, LowRank, cosines
 from cl_lightning.clip.head import Head
 from cl_lightning.clip.tower import FEATURES
 from cl_lightning.errors import InputError
+from cl_lightning.tasks.framing import framing_of
 from cl_lightning.tasks.pipeline import PROBABILITIES, Encoded
 from cl_lightning.tasks.samples import ImageRef
 
@@ -25,7 +26,8 @@ class ClipClassifier:
         """Return the description and the tensors that predicting needs, out of a run's checkpoint."""
         settings, state = checkpoint["settings"]["model"]["init_args"], dict(checkpoint["state_dict"])
         encoder = (settings["encoder"] or {}).get("init_args", {})
-        description = {"encoder": encoder | {"sha256": checkpoint["results"]["provenance"]["weights"].get("sha256")}}
+        weights = checkpoint["results"]["provenance"]["weights"]
+        description = {"encoder": encoder | {"sha256": weights.get("sha256")}, "framing": framing_of(weights)}
         if head := checkpoint.get("head"):
             return description | {"head": "deep", "outputs": head["outputs"]}, head["tensors"]
         text = state.pop("text")
@@ -41,6 +43,7 @@ class ClipClassifier:
         sha256, encoder = settings.pop("sha256"), ClipEncoder(**settings)
         if sha256 not in (None, encoder.weights.sha256):
             raise InputError(f"The model was learnt on other weights than {encoder.weights} now holds.")
+        encoder.framing = framing_of(description)
         self.tower, self.outputs = encoder.tower(device), description["outputs"]
         tensors = {name: tensor.to(device) for name, tensor in tensors.items()}
         is_deep = description["head"] == "deep"

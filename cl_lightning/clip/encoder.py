@@ -16,6 +16,7 @@ from cl_lightning.clip.tower import FEATURES, Tower, build_tower, fastest_dtype
 from cl_lightning.clip.weights import ClipWeights
 from cl_lightning.errors import InputError
 from cl_lightning.tasks.cache import FeatureCache
+from cl_lightning.tasks.framing import Framing, described
 from cl_lightning.tasks.ranks import Ranks
 from cl_lightning.tasks.samples import FeatureOrigin, ImageRef, content_keys
 
@@ -41,12 +42,14 @@ class ClipEncoder:
     ) -> None:
         self.weights = ClipWeights(model, pretrained, image_size and int(image_size))
         self.precision = precision
+        self.framing: Framing = "crop"  # which the data or a stored model sets
         self._tower: Tower | None = None
 
     def tower(self, device: torch.device) -> Tower:
         if self._tower is None or self._tower.device != device:
             dtype = fastest_dtype(device) if self.precision == "auto" else torch.float32
             self._tower = build_tower(self.weights.load_visual(), dtype, device)
+        self._tower.framing = self.framing
         return self._tower
 
     def release(self) -> None:
@@ -65,7 +68,7 @@ class ClipEncoder:
             if stored.encoder.get("sha256", self.weights.sha256) != self.weights.sha256:
                 raise InputError(f"The features in {stored.folder} come from other weights of the same name.")
         texts = dict(zip(prompts, self.encode_texts(prompts) if prompts else (), strict=True))
-        return FeatureOrigin(self.weights.names | {"sha256": self.weights.sha256}, texts)
+        return FeatureOrigin(self.weights.names | described(self.framing) | {"sha256": self.weights.sha256}, texts)
 
     def _check_names(self, stored: FeatureOrigin) -> None:
         theirs, ours = stored.encoder, self.weights.names
@@ -94,9 +97,14 @@ class ClipEncoder:
         return {name: part.contiguous() for name, part in columns(table, widths).items()}
 
     def table(
-        self, images: Sequence[ImageRef], keys: Sequence[bytes], outputs: Sequence[str], ranks: Ranks
+        self,
+        images: Sequence[ImageRef],
+        keys: Sequence[bytes],
+        outputs: Sequence[str],
+        ranks: Ranks,
+        are_checked: bool = False,
     ) -> tuple[Tensor, dict[str, int]]:
         """Return the outputs side by side, and their widths. Each rank reads or encodes its share of the rows."""
         ranks.demand_same("weights of CLIP", self.weights.fingerprint)
-        caches = {name: FeatureCache(self.weights.fingerprint, self.precision, name) for name in outputs}
-        return feature_table(images, keys, caches, partial(self.tower, ranks.device), ranks)
+        caches = {name: FeatureCache(self.weights.fingerprint, self.precision, self.framing, name) for name in outputs}
+        return feature_table(images, keys, caches, partial(self.tower, ranks.device), ranks, are_checked)

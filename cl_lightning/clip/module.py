@@ -78,6 +78,7 @@ class ClipModule(TaskModule):
         if stored := self.data.origin:  # whose own prompts need no weights
             plain = self._filled(map(as_written, self.scenario.classes[len(old) :]))
             prompts = next((each for each in (prompts, plain) if stored.texts.keys() >= {*each}), prompts)
+        self.encoder.framing = self.data.framing
         self.origin = self.encoder.origin(prompts, self.data.origin)
         self.register_buffer("text", torch.stack([*old, *(F.normalize(self.origin.texts[x], dim=0) for x in prompts)]))
         _check_distinct(self.scenario.classes, self.text)
@@ -88,7 +89,9 @@ class ClipModule(TaskModule):
         if origin := self.data.origin:
             inputs, self.widths = self._stored(samples, origin)
         else:
-            inputs, self.widths = self.encoder.table(samples.items, samples.keys, self.outputs, self.ranks)
+            inputs, self.widths = self.encoder.table(
+                samples.items, samples.keys, self.outputs, self.ranks, self.data.screens_images
+            )
         if (width := self.widths[FEATURES]) != self.fmm.width:
             raise InputError(f"The features are {width} wide, but their encoder's are {self.fmm.width} wide.")
         return inputs

@@ -68,6 +68,7 @@ def feature_table(
     caches: dict[str, FeatureCache],
     tower: Callable[[], Tower],
     ranks: Ranks,
+    are_checked: bool,
 ) -> tuple[Tensor, dict[str, int]]:
     """Return the outputs that `caches` name side by side, and their widths. A warm cache needs no `tower`."""
     widths = {name: cache.width() for name, cache in caches.items()}
@@ -83,8 +84,9 @@ def feature_table(
             parts[name][rows[key]] = vector
             hits[key] += 1
     missing = [key for key in rows if hits[key] < len(caches)]
-    is_checked = ranks.device.type == "cpu" or UNREADABLE in keys  # an accelerator encodes them about as soon
-    check_each([images[row] for key in missing for row in rows[key] if is_checked], ranks)
+    if not are_checked:
+        is_worth_it = ranks.device.type == "cpu" or UNREADABLE in keys  # an accelerator encodes them about as soon
+        check_each([images[row] for key in missing for row in rows[key] if is_worth_it], ranks)
     pending, faults = [_Unchanged(images[rows[key][0]], key) for key in missing], []
     for batch in _encode(tower(), pending, caches) if pending else ():
         faults += batch.faults

@@ -3,17 +3,20 @@
 import re
 from collections.abc import Callable, Generator, Sequence
 from contextlib import nullcontext
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from open_clip.transform import PreprocessCfg, image_transform_v2
 from open_clip.transformer import QuickGELU, ResidualAttentionBlock, VisionTransformer
+from open_clip.utils import to_2tuple
 from PIL import Image
 from torch import Tensor, nn
 from torchvision.transforms import Compose
 from torchvision.transforms.functional import pil_to_tensor
 
 from cl_lightning.errors import InputError
+from cl_lightning.tasks.framing import Framing, whole
 from cl_lightning.tasks.pipeline import DecodedBatches, Encoded, Network, in_turn, on_each_core
 from cl_lightning.tasks.samples import ImageRef
 
@@ -90,7 +93,14 @@ class Tower:
         self.preprocessing: dict = visual.preprocess_cfg  # type: ignore[assignment]
         statistics = torch.tensor([self.preprocessing["mean"], self.preprocessing["std"]], device=device)
         self.mean, self.std = 255 * statistics.view(2, 3, 1, 1)
-        self.resize = Compose(image_transform_v2(PreprocessCfg(**self.preprocessing), is_train=False).transforms[:-2])
+        self._crop = Compose(image_transform_v2(PreprocessCfg(**self.preprocessing), is_train=False).transforms[:-2])
+        self.framing: Framing = "crop"
+
+    @property
+    def resize(self) -> Callable[[Image.Image], Image.Image]:
+        return (
+            self._crop if self.framing == "crop" else partial(whole, size=to_2tuple(self.preprocessing["size"])[::-1])
+        )
 
     def run_over(self, images: Sequence[ImageRef], network: Network) -> Generator[Encoded, None, None]:
         """Yield, in order, what `network` makes of the images: this tower, or something on top of it."""

@@ -1,6 +1,9 @@
 """The task-sequencing DataModule."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import reduce
+from itertools import accumulate
+from operator import add
 from typing import Any, cast
 
 import torch
@@ -19,9 +22,13 @@ class TaskDataModule(DataPlan):
 
     def load(self, prepare: Callable[[Samples], Inputs], stage: str) -> None:
         """Have the backbone turn the images that this stage needs into its inputs, and name all bad ones at once."""
-        if stage != "fit":
-            self._samples, self._parts = self.scored, {"scored": slice(None)}
-        self._inputs = prepare(self._keyed())
+        parts = {
+            name: getattr(self.splits, name) for name in ("train", "selection", "scored")[0 if stage == "fit" else 2 :]
+        }
+        ends = [0, *accumulate(map(len, parts.values()))]
+        self._parts = dict(zip(parts, map(slice, ends, ends[1:]), strict=True))
+        self._samples = reduce(add, parts.values()).keyed(self._module.ranks)
+        self._inputs = prepare(self._samples)
 
     @property
     def _module(self) -> TaskModule:
@@ -38,7 +45,11 @@ class TaskDataModule(DataPlan):
 
     def task_labels(self, task: int) -> list[int]:
         """Return the labels that have training images in a task, in order."""
-        return [label for label in self.train.labels.unique().tolist() if label in self._taught_in(task)]
+        return self.train.labels.unique().tolist() if self.known else [*self.scenario.labels(task)]
+
+    def scenes(self, rows: Tensor) -> Tensor:
+        """Return a number for each row of the inputs, which near-identical images of a class share."""
+        return self._samples.scenes[rows]
 
     def class_counts(self) -> Tensor:
         """Count the training images of each class of the current task."""

@@ -14,11 +14,12 @@ from torch import Tensor
 from cl_lightning.data.source import Source, canonical, numbered
 from cl_lightning.errors import InputError, blame
 from cl_lightning.files import check_format, replacing
+from cl_lightning.tasks.framing import framing_of
 from cl_lightning.tasks.samples import FeatureOrigin, Samples
 
 FORMAT_VERSION = 1
 SPLITS = ("train", "test")
-ENCODER_KEYS = ("model", "pretrained", "image_size", "sha256")
+ENCODER_KEYS = ("model", "pretrained", "image_size", "framing", "sha256")
 FAULTS = (OSError, SafetensorError, ValueError)
 BLOCK_NUMBERS = 2**20  # larger blocks would each get fresh memory from the system, which is slow
 
@@ -51,6 +52,9 @@ class FeatureRow:
     block: Block
     row: int
 
+    def __str__(self) -> str:
+        return f"{self.block.path} (row {self.block.rows.start + self.row})"
+
     def content(self) -> bytes:
         return _contents(self.block)[self.row].tobytes()
 
@@ -66,13 +70,15 @@ def _read_split(path: Path) -> tuple[Samples, list[str], FeatureOrigin]:
         texts = dict(zip(prompts, file.get_tensor("text").float().clone(), strict=True)) if prompts else {}
         outputs = ["features", *json.loads(metadata.get("inner", "[]"))]
         shapes = {name: file.get_slice(name).get_shape() for name in outputs}
+        framing_of(metadata)
         labels, depth = file.get_tensor("labels").long(), int(metadata.get("blocks", 0))
-        ids = file.get_tensor("ids") if "ids" in set(file.keys()) else None
+        optional = {name: file.get_tensor(name) for name in ("ids", "scenes") if name in set(file.keys())}
     for name, shape in shapes.items():
         if len(shape) != 2 or list(labels.shape) != shape[:1]:
             raise InputError(f"{path} has {name} of shape {shape} for {list(labels.shape)} labels.")
-    if ids is not None and (ids.shape, ids.dtype) != (labels.shape, torch.long):
-        raise InputError(f"{path} must have one 64-bit integer in `ids` for each label.")
+    for name, numbers in optional.items():
+        if (numbers.shape, numbers.dtype) != (labels.shape, torch.long):
+            raise InputError(f"{path} must have one 64-bit integer in `{name}` for each label.")
     if not isinstance(classes, list) or not all(isinstance(name, str) for name in classes):
         raise InputError(f"{path} must name its `classes`, in a JSON list of strings.")
     if not all(text.isfinite().all() for text in texts.values()):
@@ -83,7 +89,8 @@ def _read_split(path: Path) -> tuple[Samples, list[str], FeatureOrigin]:
     size = 1 + BLOCK_NUMBERS // max(1, sum(widths.values()))
     blocks = [Block(path, outputs, slice(start, start + size)) for start in range(0, len(labels), size)]
     rows = [FeatureRow(blocks[row // size], row % size) for row in range(len(labels))]
-    samples = numbered(path.stem, labels, rows) if ids is None else Samples(labels, ids, rows)
+    ids = optional["ids"] if "ids" in optional else numbered(path.stem, labels, rows).ids
+    samples = Samples(labels, ids, rows, scenes=optional.get("scenes", ids))
     encoder = {key: metadata[key] for key in ENCODER_KEYS if key in metadata}
     return samples, [*map(canonical, classes)], FeatureOrigin(encoder, texts, path.parent, widths, depth)
 
@@ -125,5 +132,6 @@ def write_features(
         with blame(f"cannot write {path}", *FAULTS), replacing(path) as partial:
             partial.touch()
             mode = partial.stat().st_mode  # `save_file` makes it readable by its owner alone
-            save_file(tensors | {"labels": samples.labels, "ids": samples.ids, "text": text}, partial, metadata)
+            about = {"labels": samples.labels, "ids": samples.ids, "scenes": samples.scenes.clone(), "text": text}
+            save_file(tensors | about, partial, metadata)
             partial.chmod(mode)

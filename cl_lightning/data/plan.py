@@ -1,8 +1,9 @@
 """Which classes a run learns in which task, and which images it learns from and scores."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
 from jsonargparse.typing import NonNegativeInt, OpenUnitInterval, PositiveInt
@@ -11,14 +12,24 @@ from torch import Tensor
 
 from cl_lightning.benchmarks import BenchmarkName
 from cl_lightning.data.classes import Benchmark, learning_order
+from cl_lightning.data.duplicates import Findings, Handling, screen
 from cl_lightning.data.roots import read_source
 from cl_lightning.data.source import Source, canonical
 from cl_lightning.data.splits import cap, fingerprints, hold_out, split_by_list, split_hash
 from cl_lightning.errors import InputError, some
 from cl_lightning.tasks import Scenario
+from cl_lightning.tasks.framing import Framing, framing_of
 from cl_lightning.tasks.ranks import Ranks
-from cl_lightning.tasks.samples import Samples
+from cl_lightning.tasks.samples import FeatureOrigin, Samples
 from cl_lightning.tasks.scenario import task_sizes
+from cl_lightning.tasks.scores import Coverage
+
+
+class Splits(NamedTuple):
+    train: Samples
+    selection: Samples
+    scored: Samples
+    findings: Findings
 
 
 class DataPlan(LightningDataModule):
@@ -39,6 +50,11 @@ class DataPlan(LightningDataModule):
         validation_share: Hold out this share of each class's training images, and score on them in place of the
             test images. Choose settings this way.
         selection_share: Hold out this share of each class's remaining training images, to choose a task's best epoch.
+        duplicates: With `scenes`, identical images count once, and near-identical ones stay on one side of a split.
+            `identical` does the first alone, and `keep` neither. With null, `keep` for a benchmark and else `scenes`.
+        framing: How a picture becomes square: `whole` keeps all of it, and `crop` its centre. With null, `crop` for a
+            benchmark and else `whole`. A stored model, and stored features, keep theirs.
+        skip_unreadable: List the images that cannot be read and go on without them, in place of stopping.
         workers: Processes of each rank that decode and augment images. With null, none where the CPU also trains, and
             else one a core, up to 16.
     """
@@ -57,6 +73,9 @@ class DataPlan(LightningDataModule):
         validation_share: OpenUnitInterval | None = None,
         selection_share: OpenUnitInterval | None = None,
         workers: NonNegativeInt | None = None,
+        duplicates: Handling | None = None,
+        framing: Framing | None = None,
+        skip_unreadable: bool = False,
     ) -> None:
         super().__init__()
         self.root, self.benchmark = root, benchmark
@@ -68,27 +87,74 @@ class DataPlan(LightningDataModule):
         self.batch_size, self.images_per_class = int(batch_size), images_per_class
         self.test_share, self.split_file, self.validation_share = test_share, split_file, validation_share
         self.selection_share: float | None = selection_share
-        self.workers = workers
+        self.workers, self.duplicates, self.skip_unreadable = workers, duplicates, skip_unreadable
+        self.chosen_framing = framing
         self.known: Scenario | None = None  # a finished model's tasks. A fit then adds one with the data's classes.
         self.learnt_before = torch.empty(0, dtype=torch.long)  # the fingerprints of images to pass over
-        self.passed_over, self.scores_unsplit_whole = 0, False
+        self.scores_unsplit_whole = False
+        self.origin: FeatureOrigin | None = None
+        self._stage: str | None = None
 
-    def read(self) -> Source:
-        """Return the data, split and capped, with its classes in natural order."""
-        self.passed_over = 0
+    def follow(self, provenance: dict[str, Any], is_its_data: bool) -> None:
+        """Where no setting says otherwise, treat images as a stored run did. The oldest kept all, and cropped them."""
+        self.chosen_framing = self.chosen_framing or framing_of(provenance["weights"])
+        if is_its_data:
+            self.duplicates = self.duplicates or provenance.get("duplicates", {}).get("handling", "keep")
+
+    @property
+    def framing(self) -> Framing:
+        if self.origin:
+            return framing_of(self.origin.encoder)
+        return self.chosen_framing or ("crop" if self.benchmark else "whole")
+
+    @property
+    def handling(self) -> Handling:
+        return self.duplicates or ("keep" if self.benchmark else "scenes")
+
+    @property
+    def screens_images(self) -> bool:
+        """Whether each image is decoded before it is split, so that none can be unreadable later."""
+        return self.handling != "keep" or self.skip_unreadable
+
+    def _list(self) -> Source:
+        """Find the images, without reading any."""
         source = read_source(self.root, self.benchmark, self.known.classes if self.known else ())
         self._is_unsplit = source.test is None and not self.split_file and not self.scores_unsplit_whole
         if self.split_file:
             train, test = split_by_list(source.train + source.test if source.test else source.train, self.split_file)
-            source = replace(source, train=train, test=test)
-        source = self._unlearnt(source) if len(self.learnt_before) else source
-        if source.test is not None:
-            train, test = source.train, source.test
-        elif self.scores_unsplit_whole:
-            train, test = source.train[:0], source.train
-        else:
-            train, test = hold_out(source.train, self.test_share)
+            return replace(source, train=train, test=test)
+        if source.test is None and self.scores_unsplit_whole:
+            return replace(source, train=source.train[:0], test=source.train)
+        return source
+
+    def _split(self, source: Source, learnt_scenes: Tensor | None = None) -> Source:
+        train, test = source.train, source.test
+        if test is None:
+            train, test = hold_out(train, self.test_share, learnt_scenes)
         return replace(source, train=cap(train, self.images_per_class), test=cap(test, self.images_per_class))
+
+    def _screened(self, source: Source) -> tuple[Source, Tensor, Findings]:
+        """Read the images, leave out those that must not count, and split and cap the rest."""
+        ranks = Ranks.of(self.trainer)
+        if self.images_per_class and not len(self.learnt_before):  # a quick run reads no more than it uses
+            source = self._split(source)
+        if self._stage == "test" and not (self.screens_images or len(self.learnt_before)):
+            return (
+                self._split(source),
+                self.learnt_before,
+                Findings(self.handling),
+            )  # and the training images are not read
+        if self.scores_unsplit_whole:  # other data's training images matter only if the model has learnt them
+            train = source.train.keyed(ranks)
+            source = replace(source, train=train[torch.isin(fingerprints(train, source.classes), self.learnt_before)])
+        source, learnt_scenes, findings = screen(
+            source, self.handling, self.skip_unreadable, self.learnt_before, self._stage == "fit", ranks
+        )
+        return self._split(source, learnt_scenes), learnt_scenes, findings
+
+    def read(self) -> Source:
+        """Return the data, screened, split and capped, with its classes in natural order."""
+        return self._screened(self._list())[0]
 
     def _plan(self, classes: list[str], stage: str) -> tuple[list[int | None], Scenario]:
         """Return the data's label of each class in learning order, and the tasks."""
@@ -107,64 +173,75 @@ class DataPlan(LightningDataModule):
         return [label_of.get(name) for name in scenario.classes], scenario
 
     def setup(self, stage: str) -> None:
+        """List the images and plan the tasks. The images are read later, when the quick checks are over."""
+        if self._stage == stage:
+            return
         with Ranks.of(self.trainer).together():
-            self._set_up(stage)
+            source = self._list()
+            order, self.scenario = self._plan(source.classes, stage)
+            self._listed, self.origin = source.select(order, self.scenario.classes), source.origin
+            if self.origin and self.chosen_framing not in (None, self.framing):
+                raise InputError(
+                    f"The features in {self.root} have the framing {self.framing}, and this run has "
+                    f"{self.chosen_framing}. Encode them again with --data.framing {self.chosen_framing}."
+                )
+            if stage == "fit":
+                self._demand_training_images(self._listed.train)
+            if len(classes := self.scenario.classes) < 2:
+                raise InputError(f"{self.root} has one class, {some(classes)}. Is --data.root one folder too high?")
+        self._stage = stage
+        vars(self).pop("splits", None)
 
-    def _set_up(self, stage: str) -> None:
-        source = self.read()
-        order, self.scenario = self._plan(source.classes, stage)
-        source = source.select(order, self.scenario.classes)
-        self.origin = source.origin
+    @cached_property
+    def splits(self) -> Splits:
+        source, learnt_scenes, findings = self._screened(self._listed)
         train, scored = source.train, cast(Samples, source.test)
         if self.validation_share:
-            train, scored = hold_out(train, self.validation_share)
-        train, selection = hold_out(train, self.selection_share)
-        self._samples, middle = train + selection + scored, len(train) + len(selection)
-        self._parts = {
-            "train": slice(len(train)),
-            "selection": slice(len(train), middle),
-            "scored": slice(middle, None),
-        }
-        self.train, self.selection, self.scored = (self._samples[part] for part in self._parts.values())
-        self._check(stage)
+            train, scored = hold_out(train, self.validation_share, learnt_scenes)
+        splits = Splits(*hold_out(train, self.selection_share, learnt_scenes), scored, findings)
+        self._check(splits)
+        return splits
 
-    def _unlearnt(self, source: Source) -> Source:
-        """An image that the model has learnt would count twice, or flatter its score."""
+    @property
+    def train(self) -> Samples:
+        return self.splits.train
 
-        def fresh(samples: Samples) -> Samples:
-            samples = samples.keyed(Ranks.of(self.trainer))
-            is_learnt = torch.isin(fingerprints(samples, source.classes), self.learnt_before)
-            self.passed_over += int(is_learnt.sum())
-            return samples[~is_learnt]
-
-        return replace(source, train=fresh(source.train), test=source.test and fresh(source.test))
-
-    def _keyed(self) -> Samples:
-        """Read each image's bytes, once, when the quick checks are over."""
-        self._samples = self._samples.keyed(Ranks.of(self.trainer))
-        return self._samples
+    @property
+    def scored(self) -> Samples:
+        return self.splits.scored
 
     def learnt_images(self, with_scored: bool) -> Tensor:
         """Return the fingerprints of all images that the model learns from, in this run and before it."""
-        samples = self._keyed()[: None if with_scored else self._parts["scored"].start]
-        return torch.cat([self.learnt_before, fingerprints(samples, self.scenario.classes)]).unique()
+        parts = (self.train, self.splits.selection, self.scored)[: 2 + with_scored]
+        return torch.cat([self.learnt_before, *(fingerprints(part, self.scenario.classes) for part in parts)]).unique()
 
     def scored_images(self) -> Tensor:
-        return fingerprints(self._keyed()[self._parts["scored"]], self.scenario.classes).unique()
+        return fingerprints(self.scored, self.scenario.classes).unique()
 
-    def _check(self, stage: str) -> None:
+    def coverage(self, classes: int) -> Coverage:
+        """Count what is scored once this many classes have been seen."""
+        pairs = torch.stack([self.scored.labels, self.scored.scenes])[:, self.scored.labels < classes]
+        return Coverage(pairs.shape[1], len({*zip(*pairs.tolist(), strict=True)}), len(pairs[0].unique()), classes)
+
+    def _demand_training_images(self, train: Samples, cause: str = "") -> None:
         classes, old = self.scenario.classes, len(self.known.classes) if self.known else 0
-        counts = self.train.labels.bincount(minlength=len(classes)).tolist()
-        empty = [name for name, n in zip(classes[old:], counts[old:], strict=True) if not n]
-        if self.passed_over and not (self.train if stage == "fit" else self.scored):
-            kind = "training" if stage == "fit" else "scored"
-            raise InputError(f"The model has learnt all {kind} images in {self.root} already.")
-        if stage == "fit" and (empty or not self.train):
-            raise InputError(f"{self.root} has no training images of {some(empty) or 'any class'}.")
-        if len(classes) < 2:
-            raise InputError(f"{self.root} has one class, {some(classes)}. Is --data.root one folder too high?")
-        if not self.scored and (stage != "fit" or self.validation_share):
-            raise InputError(f"{self.root} leaves no image to score on: add test images, or a second one to a class.")
+        counts = train.labels.bincount(minlength=len(classes)).tolist()
+        if (empty := [name for name, n in zip(classes[old:], counts[old:], strict=True) if not n]) or not train:
+            raise InputError(f"{self.root} has no training images of {some(empty) or 'any class'}{cause}.")
+
+    def _check(self, splits: Splits) -> None:
+        is_fit, findings = self._stage == "fit", splits.findings
+        if findings.learnt_before and not (splits.train if is_fit else splits.scored):
+            raise InputError(
+                f"The model has learnt all {'training' if is_fit else 'scored'} images in {self.root} already."
+            )
+        if is_fit:
+            self._demand_training_images(splits.train, ", but for those that are unreadable or lie in two classes")
+        if not splits.scored and (not is_fit or self.validation_share):
+            repeats = ", since its images repeat each other" if findings.test_repeats or findings.near_identical else ""
+            raise InputError(
+                f"{self.root} leaves no image to score on{repeats}: add test images, or a second one to a class."
+            )
 
     @property
     def scored_on(self) -> str:
@@ -176,4 +253,5 @@ class DataPlan(LightningDataModule):
             "benchmark": self.benchmark,
             "scored_on": self.scored_on,
             "split_hash": split_hash(list(self.scenario.classes), self.train, self.scored),
+            "duplicates": asdict(self.splits.findings),
         }

@@ -16,13 +16,26 @@ from cl_lightning.tasks.samples import Samples, places_in_class
 log = logging.getLogger(__name__)
 
 
-def hold_out(samples: Samples, share: float | None) -> tuple[Samples, Samples]:
-    """Split each class into the rest and a share. A class of two or more gives at least one, and each keeps one."""
-    if share is None:
+def hold_out(samples: Samples, share: float | None, learnt_scenes: Tensor | None = None) -> tuple[Samples, Samples]:
+    """Split each class into the rest and a share, by whole scenes, of which none is among `learnt_scenes`.
+
+    A class of two or more scenes gives at least one, and each keeps one.
+    """
+    if share is None or not samples:
         return samples, samples[:0]
-    place, size = places_in_class(samples.labels, samples.ids), samples.labels.bincount()[samples.labels]
-    held = place < (size.double() * share).round().clamp(min=1).minimum(size - 1)
-    return samples[~held], samples[held]
+    _, scene_of, sizes = torch.stack([samples.labels, samples.scenes]).unique(
+        dim=1, return_inverse=True, return_counts=True
+    )
+    scenes, labels = (torch.zeros_like(sizes).scatter(0, scene_of, x) for x in (samples.scenes, samples.labels))
+    is_learnt = torch.isin(scenes, scenes[:0] if learnt_scenes is None else learnt_scenes)
+    wanted = (samples.labels.bincount().double() * share).round().clamp(min=1)[labels]
+    # Scenes go by their ids. Those too large for the share come later, the smallest first, and learnt ones last.
+    order = (sizes * (sizes > wanted) + len(samples) * is_learnt).argsort(stable=True)
+    order = order[labels[order].argsort(stable=True)]
+    images, place = samples.labels.bincount(), places_in_class(labels, order.argsort())
+    so_far = sizes[order].cumsum(0)[order.argsort()] - (images.cumsum(0) - images)[labels]
+    is_held = ((place == 0) | (so_far <= wanted)) & (so_far < images[labels]) & ~is_learnt
+    return samples[~is_held[scene_of]], samples[is_held[scene_of]]
 
 
 def cap(samples: Samples, images_per_class: int | None) -> Samples:
@@ -60,10 +73,25 @@ def split_by_list(samples: Samples, path: Path) -> tuple[Samples, Samples]:
     return kept, held
 
 
+def _key_starts(samples: Samples) -> Tensor:
+    return torch.tensor([int.from_bytes(key[:8], signed=True) for key in samples.keys], dtype=torch.long)
+
+
 def fingerprints(samples: Samples, classes: Sequence[str]) -> Tensor:
     """Join the keys of `keyed` samples with their classes. An image that cannot be read is refused elsewhere."""
-    starts = torch.tensor([int.from_bytes(key[:8], signed=True) for key in samples.keys], dtype=torch.long)
-    return starts ^ ids_of(classes)[samples.labels]
+    return _key_starts(samples) ^ ids_of(classes)[samples.labels]
+
+
+def learnt_as(samples: Samples, classes: Sequence[str], learnt: Tensor, otherwise: int) -> Tensor:
+    """Return the label under which each image is among the fingerprints `learnt`: its own, or else another."""
+    labels = torch.full_like(samples.labels, otherwise)
+    if not len(learnt):
+        return labels
+    (starts, order), learnt = _key_starts(samples).sort(), learnt.sort().values  # sorted, the searches stay in cache
+    for label, name in enumerate(ids_of(classes)):
+        nearest = learnt[torch.searchsorted(learnt, starts ^ name).clamp(max=len(learnt) - 1)]
+        labels[order[nearest == starts ^ name]] = label
+    return samples.labels.where(torch.isin(fingerprints(samples, classes), learnt), labels)
 
 
 def split_hash(classes: list[str], *splits: Samples) -> str:

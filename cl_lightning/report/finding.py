@@ -14,9 +14,11 @@ from cl_lightning.errors import InputError, blame, some
 from cl_lightning.files import check_format, read_text
 from cl_lightning.runs.config import Settings
 from cl_lightning.runs.identity import essence, that_matter
+from cl_lightning.runs.methods import method_of
 from cl_lightning.runs.names import CHECKPOINT, CONFIG, CONFIG_HEADER, RESULTS
-from cl_lightning.runs.results import FORMAT_VERSION
-from cl_lightning.tasks.scores import NAMES, Accuracies, seen_accuracy
+from cl_lightning.runs.papers import Figures, figures_for
+from cl_lightning.runs.results import FORMAT_VERSION, coverage
+from cl_lightning.tasks.scores import NAMES, Accuracies, Coverage, seen_accuracy
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +30,7 @@ class Protocol:
     benchmark: str | None
     classes: list[str]
     task_sizes: list[int]
-    images: int
+    coverage: Coverage
     scored_on: str
     split_hash: str
     weights: dict[str, str]
@@ -47,6 +49,8 @@ class Run:
     exemplars: int
     scores: dict[str, float | None]
     matrix: list[list[float | None]]
+    method: str
+    paper: Figures | None
     curve: Accuracies  # the accuracy on all classes seen, after each task
 
 
@@ -70,10 +74,13 @@ def read_run(folder: Path) -> Run:
             raise ValueError("its accuracy matrix does not fit its tasks")
         split, weights = (source["scored_on"], source["split_hash"]), {"model": ""} | source["weights"]
         optional = source.get("learnt_from"), source.get("content_hash")
-        protocol = Protocol(source["benchmark"], results["classes"], sizes, sum(counts), *split, weights, *optional)
+        protocol = Protocol(
+            source["benchmark"], results["classes"], sizes, coverage(results), *split, weights, *optional
+        )
         scores, curve = {key: _number(results[key]) for key in NAMES}, [seen_accuracy(row, counts) for row in matrix]
         seed, exemplars = int(source["seed"]), int(source["exemplars"])
-        return Run(folder, settings, flags, unseeded, protocol, seed, exemplars, scores, matrix, curve)
+        method, paper = method_of(settings, results), figures_for(settings, results)
+        return Run(folder, settings, flags, unseeded, protocol, seed, exemplars, scores, matrix, method, paper, curve)
 
 
 def _runs_below(path: Path) -> Iterator[Path]:

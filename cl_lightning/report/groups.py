@@ -9,9 +9,8 @@ from statistics import fmean, stdev
 from typing import NamedTuple, TypeVar
 
 from cl_lightning.report.finding import Protocol, Run
-from cl_lightning.report.methods import method_of
-from cl_lightning.report.papers import Figures, figures_for
 from cl_lightning.runs.identity import differences, weight_differences
+from cl_lightning.runs.papers import Figures
 
 Item = TypeVar("Item")
 log = logging.getLogger(__name__)
@@ -42,6 +41,16 @@ class Row:
     def score(self, key: str) -> Spread | None:
         return spread(run.scores[key] for run in self.runs)
 
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        """Of the mean Last. All seeds score the same images, so more of them do not narrow it."""
+        return self.runs[0].protocol.coverage.interval(last.mean if (last := self.score("last")) else None)
+
+    @property
+    def departures(self) -> str:
+        differences = self.paper.differences if self.paper else {}
+        return ", ".join(f"{flag} {values['run']} (paper: {values['paper']})" for flag, values in differences.items())
+
 
 @dataclass
 class Group:
@@ -63,12 +72,22 @@ class Group:
         start = weights.get("pretrained") or "its own weights"
         encoder = f"{weights['model']} ({'from random weights' if start == 'none' else start})"
         encoder += f" at {weights['image_size']} pixels" if "image_size" in weights else ""
-        images = f"{protocol.images:,} {protocol.scored_on} images"
+        images = f"{protocol.coverage.images:,} {protocol.scored_on} images"
+        images += f" of {protocol.coverage.of_classes}" if self.is_partial else ""
         return f"{self.number}. {protocol.benchmark or 'Own data'}, {sizes} classes, {images}, {encoder}"
 
     @property
+    def is_partial(self) -> bool:
+        """Whether its scores leave classes out, as they do after `learn`."""
+        return 0 < self.protocol.coverage.scored_classes < self.protocol.coverage.classes
+
+    @property
     def notes(self) -> list[str]:
-        return [*filter(None, [self.warning]), *dict.fromkeys(f"Paper: {x.paper.source}" for x in self.rows if x.paper)]
+        sources = dict.fromkeys(f"Paper: {row.paper.source}" for row in self.rows if row.paper)
+        departures = [
+            f"{row.name} departs from the paper's settings: {row.departures}." for row in self.rows if row.departures
+        ]
+        return [*filter(None, [self.warning]), *sources, *departures]
 
 
 def mismatches(first: Protocol, second: Protocol) -> list[str]:
@@ -78,8 +97,10 @@ def mismatches(first: Protocol, second: Protocol) -> list[str]:
     has_same_classes = sorted(first.classes) == sorted(second.classes)
     has_same_split = first.split_hash == second.split_hash
     kinds, contents = zip(*(str(each.content_hash).partition(":")[::2] for each in (first, second)), strict=True)
+    weights = weight_differences(first.weights, second.weights)
     found = {
-        "weights": weight_differences(first.weights, second.weights) or first.learnt_from != second.learnt_from,
+        "weights": {*weights} - {"framing"} or first.learnt_from != second.learnt_from,
+        "framing": "framing" in weights,
         "classes": not has_same_classes,
         "split": has_same_classes and not has_same_split,
         kinds[0]: has_same_split and kinds[0] == kinds[1] and contents[0] != contents[1],  # images, or features
@@ -107,8 +128,7 @@ def _row(runs: Sequence[Run]) -> Row:
     runs = [by_seed[seed] for seed in sorted(by_seed)]
     paths = (run.path.resolve() for run in runs)
     names = dict.fromkeys(re.sub(r"[\W_]*seed[\W_]?\d+$", "", path.name) or path.parent.name for path in paths)
-    method = method_of(runs[0])
-    return Row(runs, ", ".join(names), method, figures_for(runs[0], method))
+    return Row(runs, ", ".join(names), runs[0].method, runs[0].paper)
 
 
 def _tell_apart(rows: Sequence[Row]) -> None:
@@ -131,6 +151,10 @@ def _warning(earlier: Sequence[Group], protocol: Protocol) -> str:
 def group(runs: Sequence[Run]) -> list[Group]:
     groups: list[Group] = []
     for number, alike in enumerate(_partition(runs, lambda a, b: mismatches(a.protocol, b.protocol)), start=1):
-        _tell_apart(rows := [_row(each) for each in _partition(alike, lambda a, b: a.essence != b.essence)])
+        _tell_apart(
+            rows := [
+                _row(each) for each in _partition(alike, lambda a, b: (a.essence, a.method) != (b.essence, b.method))
+            ]
+        )
         groups.append(Group(number, rows, _warning(groups, alike[0].protocol)))
     return groups

@@ -20,16 +20,20 @@ def _paper(row: Row, key: str) -> float | None:
 
 def cells(group: Group) -> list[list[str]]:
     """Return the headers and the rows, with the scores by which the backbone's paper goes."""
-    rows = group.rows
+    rows, coverage = group.rows, group.protocol.coverage
     columns = [
         ["Runs", *(row.name for row in rows)],
         ["Method", *(row.method for row in rows)],
         ["Seeds", *(str(len(row.runs)) for row in rows)],
     ]
     for key in ("aa", "aia", "fm") if group.protocol.weights["model"].startswith("Vim") else ("avg", "last", "fm"):
-        columns.append([NAMES[key], *(str(row.score(key) or "-") for row in rows)])
+        title = f"{NAMES[key]} on {coverage.of_classes}" if group.is_partial and key != "fm" else NAMES[key]
+        columns.append([title, *(str(row.score(key) or "-") for row in rows)])
         if any(figures := [_paper(row, key) for row in rows]):
             columns.append(["Paper", *(f"{figure:.2f}" if figure else "" for figure in figures)])
+    if coverage.is_few and coverage.images:
+        ends = ("{:.0f} to {:.0f}".format(*row.interval) if row.interval else "-" for row in rows)
+        columns.append(["Last's 95 % interval", *ends])
     if any(row.runs[0].exemplars for row in rows):
         columns.append(["Exemplars", *(f"{row.runs[0].exemplars:,}" for row in rows)])
     return [[*line] for line in zip(*columns, strict=True)]
@@ -52,7 +56,8 @@ def as_text(groups: Sequence[Group]) -> str:
 def as_markdown(groups: Sequence[Group]) -> str:
     parts = []
     for group in groups:
-        parts += [f"### {for_markdown(group.title)}", _table(group, "pipe", for_markdown), *group.notes]
+        parts += [f"### {for_markdown(group.title)}", _table(group, "pipe", for_markdown)]
+        parts += map(for_markdown, group.notes)
     return "\n\n".join([*parts, LEGEND]) + "\n"
 
 
@@ -79,7 +84,9 @@ def as_csv(groups: Sequence[Group]) -> str:
             for key in NAMES:
                 mean, sd = row.score(key) or (None, None)
                 line |= {key: mean, f"{key}_sd": sd, f"{key}_paper": _paper(row, key)}
-            lines.append(line | {"exemplars": row.runs[0].exemplars})
+            line |= {"exemplars": row.runs[0].exemplars, **group.protocol.coverage._asdict()}
+            low, high = row.interval or (None, None)
+            lines.append(line | {"last_low": low, "last_high": high, "departures": for_csv(row.departures)})
     writer = csv.DictWriter(text := io.StringIO(), lines[0], lineterminator="\n")
     writer.writeheader()
     writer.writerows(lines)

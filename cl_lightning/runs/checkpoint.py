@@ -12,7 +12,7 @@ from cl_lightning.errors import InputError, blame
 from cl_lightning.files import check_format, replacing
 from cl_lightning.runs.names import CHECKPOINT, is_export
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3  # earlier ones record no framing or duplicates: see `DataPlan.follow`
 ASSUMED_IMAGES = 100
 
 

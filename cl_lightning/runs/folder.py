@@ -88,9 +88,10 @@ class RunFolder(Mechanism[TaskModule]):
         self._module = module
         began_from = module.describe().get("sha256"), module.inheritance and module.inheritance.sha256
         module.ranks.demand_same("weights to start from", began_from)
-        module.ranks.demand_same("images and tasks", (module.data.describe()["split_hash"], module.scenario))
         if self.results:
             SameWeights(self.path, self.results).on_build(module)
+        module.ranks.demand_same("images and tasks", (module.data.describe()["split_hash"], module.scenario))
+        if self.results:
             self._refuse(change_since(self.results, module))
         learnt = module.data.learnt_images(provenance.learns_scored(module))
         images = {"learnt_images": learnt, "scored_images": module.data.scored_images()}
@@ -116,7 +117,7 @@ class RunFolder(Mechanism[TaskModule]):
         checkpoint.update(self._images, settings=portable(self.settings))
         checkpoint["learnt_before"] = self._module.data.learnt_before
         checkpoint["results"] = self.results = provenance.collect(
-            self._module, self.metrics, self._contents, time.monotonic() - self._started
+            self._module, self.metrics, self.settings, self._contents, time.monotonic() - self._started
         )
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -6,7 +6,14 @@ from cl_lightning.runs.config import Settings, flatten
 LEARNING = ("precision", "accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm")
 # These may differ too. Images, lists and weights are known by their contents, wherever they have moved.
 PLACES = ("data.root", "data.split_file", "data.class_order", "model.pretrained")
-FREE = (*PLACES, "model.encoder.model", "model.encoder.pretrained", "data.workers", "model.scan")
+FREE = (
+    *PLACES,
+    "model.encoder.model",
+    "model.encoder.pretrained",
+    "data.workers",
+    "data.skip_unreadable",
+    "model.scan",
+)
 ORDER = "the order of mechanisms"
 
 

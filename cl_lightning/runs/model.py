@@ -81,7 +81,7 @@ class Model:
                     if not probabilities.isfinite().all():
                         raise InputError(f"The output of {self.path} for {images[row]} is not finite.")
                     yield images[row], probabilities
-        refuse_unreadable(faults)
+        refuse_unreadable(faults, way_out="")
 
     def stream(self, images: Images, top_k: int = 1) -> Iterator[Prediction]:
         """Yield what `predict` returns, as it comes. Unreadable images raise one error, after all the others."""

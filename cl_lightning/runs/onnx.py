@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from cl_lightning.clip.classifier import ClipClassifier
 from cl_lightning.errors import InputError, blame
 from cl_lightning.runs.stored import FORMAT_VERSION, StoredModel
+from cl_lightning.tasks.framing import MOST_STRETCH, PADDING
 from cl_lightning.tasks.pipeline import PROBABILITIES
 
 GRAPH = "model.onnx"
@@ -61,6 +62,8 @@ def write_onnx(stored: StoredModel, folder: Path) -> None:
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with the paths of this machine
     cut = {key: classifier.tower.preprocessing[key] for key in ("size", "interpolation", "resize_mode")}
+    if classifier.tower.framing == "whole":
+        cut |= {"interpolation": "bicubic", "resize_mode": "whole", "most_stretch": MOST_STRETCH, "padding": PADDING}
     notes = {"format_version": FORMAT_VERSION, "classes": stored.description["classes"], "preprocessing": cut}
     program.model.metadata_props.update({key: json.dumps(value) for key, value in notes.items()})
     program.save(folder / GRAPH)

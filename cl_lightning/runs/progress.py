@@ -9,7 +9,6 @@ from tqdm import tqdm
 
 from cl_lightning.callbacks.task_metrics import TaskMetrics
 from cl_lightning.errors import some
-from cl_lightning.runs.summaries import percent
 from cl_lightning.tasks import Mechanism, TaskModule
 from cl_lightning.tasks.loop import epoch_index
 
@@ -55,9 +54,10 @@ class TaskProgress(Mechanism[TaskModule], ProgressBar):
         self._bar.set_postfix_str(f"loss {module.losses['total'].item():.3f}", refresh=False)
         self._bar.update()
         if self._is_enabled and module.epoch == len(epochs):
-            accuracy = self.metrics.summary()["last"]
-            score = "not scored" if accuracy is None else f"{percent(accuracy)} %"
-            tqdm.write(f"{task}: {score} on {module.new_labels.stop} classes", file=sys.stderr)
+            accuracy, data = self.metrics.summary()["last"], module.data
+            coverage = data.coverage(module.new_labels.stop)
+            score = "not scored" if accuracy is None else coverage.describe(accuracy, data.scored_on)
+            tqdm.write(f"{task}: {score}", file=sys.stderr)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._bar.close()

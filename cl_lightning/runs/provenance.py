@@ -9,6 +9,9 @@ from typing import Any
 import torch
 
 from cl_lightning.callbacks.task_metrics import TaskMetrics
+from cl_lightning.runs.config import Settings
+from cl_lightning.runs.methods import method_of
+from cl_lightning.runs.papers import figures_for
 from cl_lightning.runs.results import FORMAT_VERSION, Results
 from cl_lightning.tasks import TaskModule
 
@@ -36,18 +39,22 @@ def content_hash(module: TaskModule, fingerprints: Iterable[torch.Tensor]) -> st
     return f"{'features' if module.data.origin else 'images'}:{digest[:16]}"
 
 
-def collect(module: TaskModule, metrics: TaskMetrics, contents: str, seconds: float) -> Results:
-    device = module.trainer.strategy.root_device
-    return {
+def collect(module: TaskModule, metrics: TaskMetrics, settings: Settings, contents: str, seconds: float) -> Results:
+    device, summary = module.trainer.strategy.root_device, metrics.summary()
+    coverage = module.data.coverage(sum(module.scenario.task_sizes[: len(metrics.matrix)]))
+    results = {
         "format_version": FORMAT_VERSION,
         "classes": list(module.scenario.classes),
         "task_sizes": list(module.scenario.task_sizes),
         "test_counts": metrics.counts,
         "accuracy_matrix": metrics.matrix,
-        **metrics.summary(),
+        **summary,
+        "coverage": coverage._asdict(),
+        "last_interval": [*ends] if (ends := coverage.interval(summary["last"])) else None,
         "provenance": {
             **sources(module),
             "content_hash": contents,
+            **{key: value for mechanism in module.mechanisms for key, value in mechanism.describe(module).items()},
             "seed": module.seed,
             "exemplars": sum(mechanism.exemplars for mechanism in module.mechanisms),
             "versions": {"python": platform.python_version()} | {name: version(name) for name in PACKAGES},
@@ -60,3 +67,5 @@ def collect(module: TaskModule, metrics: TaskMetrics, contents: str, seconds: fl
             "seconds": round(seconds, 1),
         },
     }
+    figures = figures_for(settings, results)
+    return results | {"method": method_of(settings, results), "paper": figures and figures._asdict()}

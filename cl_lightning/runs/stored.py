@@ -16,7 +16,7 @@ from cl_lightning.files import check_format, read_text
 from cl_lightning.runs.checkpoint import read_finished
 from cl_lightning.runs.names import DESCRIPTION, TENSORS, is_export
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 has no `framing`, and crops
 BACKBONES = {"ClipModule": "clip", "VimModule": "vim"}
 # A file picks one of these by its key, and names no code itself. Each takes seconds to import.
 CLASSIFIERS = {

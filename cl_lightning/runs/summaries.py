@@ -5,7 +5,7 @@ from tabulate import tabulate
 from cl_lightning.callbacks.task_metrics import TaskMetrics
 from cl_lightning.data import TaskDataModule
 from cl_lightning.errors import some
-from cl_lightning.runs.results import Results
+from cl_lightning.runs.results import Results, coverage
 from cl_lightning.tasks.scores import NAMES, seen_accuracy
 
 
@@ -17,17 +17,18 @@ def table(results: Results) -> str:
     """One row a task: how the model did just after it, and how the task does at the end."""
     matrix, sizes, counts = results["accuracy_matrix"], results["task_sizes"], results["test_counts"]
     if not any(counts):
-        return "Nothing was scored: there is no test split, and no image was held out."
+        return "Nothing was scored: there was no test image, and none could be held out."
     rows = [
         [task + 1, sum(sizes[: task + 1]), seen_accuracy(row, counts), row[task], matrix[-1][task]]
         for task, row in enumerate(matrix)
     ]
     headers = ["Task", "Classes", "All seen", "This task", "At the end"]
     summary = "   ".join(f"{name} {percent(results[key])}" for key, name in NAMES.items())
-    scored = f"accuracy in percent, on {sum(counts):,} {results['provenance']['scored_on']} images"
-    if exemplars := results["provenance"]["exemplars"]:
+    provenance = results["provenance"]
+    scored = f"Last is {coverage(results).describe(results['last'], provenance['scored_on'])}"
+    if exemplars := provenance["exemplars"]:
         scored += f", with {exemplars:,} exemplars kept"
-    return f"{tabulate(rows, headers, floatfmt='.2f', missingval='-')}\n\n{summary}   ({scored})"
+    return f"{tabulate(rows, headers, floatfmt='.2f', missingval='-')}\n\n{summary}\n{scored}."
 
 
 def additions(results: Results, data: TaskDataModule) -> str:
@@ -36,10 +37,32 @@ def additions(results: Results, data: TaskDataModule) -> str:
     updated = [classes[label] for label in data.train.labels.unique().tolist() if label < old]
     named = {"New classes": classes[old:], "Known classes with more images": updated}
     lines = [f"{title} ({len(names)}): {some(names)}." for title, names in named.items() if names]
-    if count := sum(results["test_counts"]):
-        images = f"{count:,} {results['provenance']['scored_on']} images"
-        lines.append(f"Accuracy among all {len(classes)} classes: {percent(results['last'])} %, on {images}.")
+    if results["last"] is not None:
+        lines.append(f"Accuracy: {coverage(results).describe(results['last'], results['provenance']['scored_on'])}.")
     return "\n".join(lines)
+
+
+def findings(data: TaskDataModule) -> list[str]:
+    """Say which images did not count, or would not have outside a benchmark."""
+    found = data.splits.findings
+    copies, repeats, torn = found.copies, found.test_repeats, len(found.in_two_classes)
+    lines = {
+        f"Passed over {found.learnt_before:,} images that the model had learnt already.": found.learnt_before,
+        f"Skipped {len(found.unreadable):,} images that cannot be read.": found.unreadable,
+    }
+    if found.handling == "keep":
+        kept = f"copies of another image ({copies:,}), test images that repeat a training image ({repeats:,})"
+        lines[f"Kept as they are: {kept}, and images in two classes ({torn:,})."] = copies or repeats or torn
+    else:
+        files = some((" and ".join(each) for each in found.in_two_classes), 3)
+        lines |= {
+            f"Left out {copies:,} copies of other images.": copies,
+            f"Left out {torn:,} images that lie in two classes: {files}.": torn,
+            f"Left {repeats:,} test images out of the score, since they repeat training images.": repeats,
+            f"{found.near_identical:,} images are near-identical to another, and stayed on its side of each split. "
+            "If such images are independent in your data, pass --data.duplicates identical.": found.near_identical,
+        }
+    return [line for line, applies in lines.items() if applies]
 
 
 def caveats(results: Results, data: TaskDataModule) -> list[str]:
@@ -51,8 +74,9 @@ def caveats(results: Results, data: TaskDataModule) -> list[str]:
             lines[0] += " The saved model has since learnt from those images too."
         else:
             lines[0] += " To learn from those too, pass --data.test_share null."
-    if data.passed_over:
-        lines.append(f"Passed over {data.passed_over:,} images that the model had learnt already.")
+    lines += findings(data)
+    if provenance.get("inner_tokens") == []:
+        lines.append("The deep head ran on the final features alone. With inner tokens it is more accurate.")
     if unscored := [name for label, name in enumerate(results["classes"]) if label not in scored]:
         lines.append(f"Not scored, for want of images ({len(unscored)}): {some(unscored)}.")
     if unscored and data.known:
@@ -60,12 +84,12 @@ def caveats(results: Results, data: TaskDataModule) -> list[str]:
     return lines
 
 
-def comparison(metrics: TaskMetrics, reported: Results, scored_on: str, is_own_data: bool) -> str:
+def comparison(metrics: TaskMetrics, reported: Results, data: TaskDataModule, is_own_data: bool) -> str:
     """Set a new scoring of the final model beside the one that its run reported."""
     columns = (reported["task_sizes"], metrics.counts, metrics.matrix[-1], reported["accuracy_matrix"][-1])
     rows = [[task, *values] for task, values in enumerate(zip(*columns, strict=True), start=1)]
     grid = tabulate(rows, ["Task", "Classes", "Images", "Now", "Reported"], floatfmt=".2f", missingval="-")
     now = metrics.summary()
-    last, aa = percent(now["last"]), percent(now["aa"])
-    images = f"{sum(metrics.counts):,} {scored_on} images, {'the' if is_own_data else 'not the'} run's own"
-    return f"{grid}\n\nLast {last}   AA {aa}   (on {images}; it reported Last {percent(reported['last'])})"
+    score = data.coverage(len(reported["classes"])).describe(now["last"] or 0, data.scored_on)
+    whose = f"They are {'the' if is_own_data else 'not the'} run's own; it reported Last {percent(reported['last'])}"
+    return f"{grid}\n\nLast {percent(now['last'])}   AA {percent(now['aa'])}\nLast is {score}. {whose}."

@@ -46,6 +46,8 @@ def _train(experiment: Experiment, path: Path, started: float, *checks: Mechanis
         default_root_dir=chosen.default_root_dir or path,  # under SLURM, Lightning resumes any hpc_*.ckpt in it
     )
     with launched(trainer, experiment.resolved) as ranks, folder.claimed(ranks) as checkpoint:
+        if checkpoint:
+            experiment.datamodule.follow(folder.results["provenance"], is_its_data=True)
         trainer.fit(experiment.model, datamodule=experiment.datamodule, ckpt_path=checkpoint)
     return folder.results, trainer.is_global_zero
 
@@ -74,7 +76,7 @@ def learn(run: Path, folder: Path, run_dir: Path | None, flags: Sequence[str], w
     settings["trainer"] = {key: settings["trainer"][key] for key in LEARNING}
     settings["data"] |= dict.fromkeys((*OWN_DATA, "split_file", "class_order", "benchmark")) | {"root": str(folder)}
     experiment = Experiment("learn", settings, flags, weights)
-    data = _knowing(experiment, checkpoint, "learnt_images")
+    data = _knowing(experiment, checkpoint, is_its_data=False)
     experiment.model.inheritance = Inheritance(checkpoint["state_dict"], checkpoint["callbacks"], file_sha256(source))
     outcome, is_shown = _train(experiment, path, started, SameWeights(run, checkpoint["results"]))
     if is_shown:
@@ -82,10 +84,12 @@ def learn(run: Path, folder: Path, run_dir: Path | None, flags: Sequence[str], w
     return path
 
 
-def _knowing(experiment: Experiment, checkpoint: dict[str, Any], passed_over: str) -> TaskDataModule:
-    """Tell the data of a model's classes, and under which key the checkpoint lists the images to pass over."""
+def _knowing(experiment: Experiment, checkpoint: dict[str, Any], is_its_data: bool) -> TaskDataModule:
+    """Tell the data of a model's classes, and of the images to skip: in its own data, those that its run skipped."""
     data = experiment.datamodule
-    data.known, data.learnt_before = results.scenario(checkpoint["results"]), checkpoint[passed_over]
+    data.known = results.scenario(checkpoint["results"])
+    data.learnt_before = checkpoint["learnt_before" if is_its_data else "learnt_images"]
+    data.follow(checkpoint["results"]["provenance"], is_its_data)
     return data
 
 
@@ -101,11 +105,11 @@ def test(run: Path, flags: Sequence[str], weights: Path | None = None) -> TaskMe
     settings, reported = checkpoint["settings"], checkpoint["results"]
     settings["trainer"] = {"precision": settings["trainer"]["precision"]}  # its hardware and loggers have no say here
     experiment = Experiment("test", settings, flags, weights)
-    data = _knowing(experiment, checkpoint, "learnt_before")
+    data = _knowing(experiment, checkpoint, is_its_data=True)
     if not (is_own := _has_split(data, reported["provenance"]["split_hash"])):
         settings["data"] |= dict.fromkeys((*OWN_DATA, "selection_share"))
         experiment = Experiment("test", settings, flags, weights)
-        data = _knowing(experiment, checkpoint, "learnt_images")
+        data = _knowing(experiment, checkpoint, is_its_data=False)
         # Without a record of what was learnt, the rest of an unsplit folder may be the run's training images.
         data.scores_unsplit_whole = bool(len(data.learnt_before)) and not any("test_share" in flag for flag in flags)
     if head := checkpoint.get("head"):
@@ -117,9 +121,7 @@ def test(run: Path, flags: Sequence[str], weights: Path | None = None) -> TaskMe
         ranks.demand_same(f"{path}", reported)
         trainer.test(experiment.model, datamodule=data, ckpt_path=path, verbose=False)
     if trainer.is_global_zero:
-        print(summaries.comparison(metrics, reported, data.scored_on, is_own))
-        if data.passed_over:
-            print(f"Passed over {data.passed_over:,} images that the model has learnt.")
+        print(summaries.comparison(metrics, reported, data, is_own), *summaries.findings(data), sep="\n")
         if is_own and reported["provenance"].get("learnt_scored_images"):
             print("The model has learnt from these images since, which flatters it. Pass others as --data.root.")
     return metrics
@@ -135,17 +137,18 @@ def encode(settings: config.Settings, out: Path, flags: Sequence[str], weights: 
         if ranks.rank == 0:
             stack.enter_context(claiming(out, "--out"))
         refuse_overwriting(out)
-        source = experiment.datamodule.read()
+        source = (data := experiment.datamodule).read()
         if source.origin:
             raise InputError(f"{source.origin.folder} holds features, not images.")
         if not source.train or not source.test:
-            raise InputError(f"{experiment.datamodule.root} needs both training images and images to score on.")
+            raise InputError(f"{data.root} needs both training images and images to score on.")
+        module.encoder.framing = data.framing
         origin = module.encoder.origin(module.prompts(source.classes))
         heads = [each for each in experiment.mechanisms() if isinstance(each, DeepHead)]
         depth = module.encoder.tower(ranks.device).depth if heads and heads[0].tokens else 0
         outputs = heads[0].outputs_of(depth) if depth else [FEATURES]
         both = (source.train + source.test).keyed(ranks)
-        table, widths = module.encoder.table(both.items, both.keys, outputs, ranks)
+        table, widths = module.encoder.table(both.items, both.keys, outputs, ranks, data.screens_images)
         if ranks.rank == 0:
             splits = [source.train, source.test]
             write_features(out, source.classes, splits, table, replace(origin, widths=widths, depth=depth))

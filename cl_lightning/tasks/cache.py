@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from filelock import FileLock
 from torch import Tensor
 
@@ -49,12 +48,13 @@ def _salvage(damaged: Path, fresh: Path) -> None:
 
 
 class FeatureCache:
-    """Float32 vectors by the hash of their input, in one SQLite file for each encoder and output.
+    """Vectors by the hash of their input, in one SQLite file for each encoder and output.
 
     Each write is a transaction, so an interrupted run keeps what it encoded and several runs can share the file.
     """
 
-    def __init__(self, *identity: str) -> None:
+    def __init__(self, *identity: str, dtype: str = "<f4") -> None:
+        self.dtype = np.dtype(dtype)
         name = hashlib.sha256("\0".join(identity).encode()).hexdigest()[:32]
         self.path = cache_folder() / f"features-v{FORMAT_VERSION}" / f"{name}.sqlite"
         self._lock = FileLock(self.path.with_suffix(".lock"))  # no run writes while another salvages
@@ -82,7 +82,9 @@ class FeatureCache:
 
     def width(self) -> int:
         """Return the vectors' length, or 0 if there is none to tell it by."""
-        return next((len(data) // 4 for _, _, data in self._select("SELECT rowid FROM vectors LIMIT 4")), 0)
+        return next(
+            (len(data) // self.dtype.itemsize for _, _, data in self._select("SELECT rowid FROM vectors LIMIT 4")), 0
+        )
 
     def read(self, keys: Iterable[bytes]) -> Iterator[tuple[bytes, np.ndarray]]:
         """Yield the vectors that are there and undamaged, each with its key."""
@@ -91,16 +93,18 @@ class FeatureCache:
             chunk = wanted[start : start + KEYS_AT_ONCE]
             rows = self._select(f"SELECT rowid FROM vectors WHERE key IN ({','.join('?' * len(chunk))})", chunk)
             found = {key: data for key, _, data in rows}
-            yield from ((key, np.frombuffer(found[key], "<f4")) for key in chunk if key in found)
+            yield from ((key, np.frombuffer(found[key], self.dtype)) for key in chunk if key in found)
 
-    def put(self, keys: Sequence[bytes], vectors: Tensor) -> None:
-        """Add vectors, inside a `with` block. They reach the disk within a few seconds, or as the block ends."""
-        blobs = [vector.tobytes() for vector in vectors.to("cpu", torch.float32).numpy().astype("<f4")]
+    def put(self, keys: Sequence[bytes], vectors: Tensor | np.ndarray) -> None:
+        """Add vectors from the CPU, inside a `with` block. They reach the disk within seconds, or as it ends."""
+        blobs = [vector.tobytes() for vector in np.asarray(vectors).astype(self.dtype)]
         self._pending += [(key, zlib.crc32(blob), blob) for key, blob in zip(keys, blobs, strict=True)]
         if time.monotonic() - self._written_at > WRITE_EVERY_SECONDS:
             self._write()
 
     def _write(self) -> None:
+        if not self._pending:
+            return
         with blame(f"cannot write to the feature cache {self.path}", OSError), self._lock:
             self._transact(lambda database: database.executemany(INSERT, self._pending))
         self._pending, self._written_at = [], time.monotonic()

@@ -67,6 +67,10 @@ class Mechanism(LeanCallback, Generic[Module]):
     def on_task_end(self, module: Module) -> None:
         """Run after a task's last step, before it is scored."""
 
+    def describe(self, module: Module) -> dict[str, Any]:
+        """Return entries for the provenance in `results.json`, where the data has decided how it runs."""
+        return {}
+
     def state_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name, None) for name in self.saved}
 

@@ -77,6 +77,13 @@ class Samples:
     ids: Tensor
     items: Sequence[Any]
     keys: Sequence[bytes] = ()  # of the items' contents, once `keyed` has read them
+    scenes: Tensor = field(
+        default_factory=lambda: torch.empty(0, dtype=torch.long)
+    )  # near-identical images share their lowest id
+
+    def __post_init__(self) -> None:
+        if len(self.scenes) != len(self.ids):
+            object.__setattr__(self, "scenes", self.ids)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -84,16 +91,17 @@ class Samples:
     def __getitem__(self, rows: Tensor | slice) -> "Samples":
         """Select by row numbers, a mask or a slice."""
         if isinstance(rows, slice):
-            return Samples(self.labels[rows], self.ids[rows], self.items[rows], self.keys[rows])
-        rows = torch.arange(len(self))[rows]
-        numbers = rows.tolist()
-        items, keys = ([each[row] for row in numbers] if each else [] for each in (self.items, self.keys))
-        return Samples(self.labels[rows], self.ids[rows], items, keys)
+            items, keys = self.items[rows], self.keys[rows]
+        else:
+            numbers = torch.arange(len(self))[rows].tolist()
+            items, keys = ([each[row] for row in numbers] if each else [] for each in (self.items, self.keys))
+        return Samples(self.labels[rows], self.ids[rows], items, keys, self.scenes[rows])
 
     def __add__(self, other: "Samples") -> "Samples":
-        labels, keys = torch.cat([self.labels, other.labels]), [*self.keys, *other.keys]
-        items = [*self.items, *other.items]
-        return Samples(labels, torch.cat([self.ids, other.ids]), items, keys if len(keys) == len(items) else ())
+        items, keys = [*self.items, *other.items], [*self.keys, *other.keys]
+        labels, ids = torch.cat([self.labels, other.labels]), torch.cat([self.ids, other.ids])
+        scenes = torch.cat([self.scenes, other.scenes])
+        return Samples(labels, ids, items, keys if len(keys) == len(items) else (), scenes)
 
     def keyed(self, ranks: Ranks = ALONE) -> "Samples":
         if self.keys:

@@ -16,6 +16,7 @@ from torch import Tensor
 from torchvision.transforms import Compose
 
 from cl_lightning.errors import InputError, blame
+from cl_lightning.tasks.framing import Framing, whole
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Augmentation:
         mixup: Mixup's α, or 0.
         cutmix: CutMix's α, or 0. With both, each batch gets one of the two.
         label_smoothing: The share of a target that is spread over the classes.
-        scoring_crop: The share of its shorter side that a scored image keeps.
+        scoring_crop: The share of its shorter side that a scored image keeps, where `data.framing` is crop.
     """
 
     least_crop: float = 0.08
@@ -72,7 +73,8 @@ def normalised(pixels: Tensor) -> Tensor:
 class Transform:
     """Makes a batch of pictures. Each has its own seed, so that no rank or worker changes what becomes of it."""
 
-    def __init__(self, size: int, settings: Augmentation) -> None:
+    def __init__(self, size: int, settings: Augmentation, framing: Framing = "crop") -> None:
+        self.framing = framing
         self.size, self.settings, self.side = size, settings, int(size / settings.scoring_crop)
         # For a prefetcher, timm ends in one step from picture to tensor. Here that is done for the whole batch.
         shared: dict[str, Any] = {"input_size": size, "interpolation": "bicubic", "use_prefetcher": True}
@@ -81,10 +83,17 @@ class Transform:
             changing: dict[str, Any] = {"hflip": settings.flip, "color_jitter": None, "auto_augment": settings.policy}
             training = create_transform(is_training=True, scale=(settings.least_crop, 1), **changing, **shared)
         crop, *changes, _ = training.transforms
-        self._changed = Compose([crop if settings.least_crop < 1 else self.cut, *changes])
+        self._changed = Compose([*([self._squared, crop] if settings.least_crop < 1 else [self.cut]), *changes])
         self._erase = RandomErasing(settings.erasing, mode="pixel", device="cpu")
 
+    def _squared(self, picture: Image) -> Image:
+        """Random crops are taken of what scoring sees, at up to three times its resolution."""
+        side = min(max(picture.size), 3 * self.size)
+        return picture if self.framing == "crop" else whole(picture, (side, side))
+
     def cut(self, picture: Image) -> Image:
+        if self.framing == "whole":
+            return whole(picture, (self.size, self.size))
         return picture if picture.size == (self.side, self.side) == (self.size, self.size) else self._plain(picture)
 
     def stacked(self, pictures: Sequence[Image | np.ndarray]) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cl_lightning.tasks.framing import framing_of
 from cl_lightning.tasks.pipeline import PROBABILITIES, DecodedBatches, Encoded, in_turn
 from cl_lightning.tasks.samples import ImageRef
 from cl_lightning.vim.augmentation import Augmentation, Transform, normalised
@@ -26,11 +27,14 @@ class VimClassifier:
         settings = checkpoint["settings"]["model"]["init_args"]
         sizes, crop = {name: settings[name] for name in SIZES}, settings["augmentation"]["scoring_crop"]
         tensors = {name.removeprefix("network."): tensor for name, tensor in checkpoint["state_dict"].items()}
-        return {"network": sizes, "scoring_crop": crop}, tensors
+        framing = framing_of(checkpoint["results"]["provenance"]["weights"])
+        return {"network": sizes, "scoring_crop": crop, "framing": framing}, tensors
 
     def __init__(self, description: dict[str, Any], tensors: dict[str, Tensor], device: torch.device) -> None:
         sizes, self.device = description["network"], device
-        self.transform = Transform(sizes["image_size"], Augmentation(scoring_crop=description["scoring_crop"]))
+        self.transform = Transform(
+            sizes["image_size"], Augmentation(scoring_crop=description["scoring_crop"]), framing_of(description)
+        )
         self.network = Vim(len(description["classes"]), **sizes)
         if "head.scale" in tensors:
             self.network.head = CosineHead(self.network.get_parameter("head.weight"), 1)

@@ -16,6 +16,7 @@ from torch import Tensor
 from cl_lightning.errors import InputError
 from cl_lightning.files import file_sha256
 from cl_lightning.tasks import Batch, Step, TaskModule
+from cl_lightning.tasks.framing import described
 from cl_lightning.tasks.samples import Inputs, Samples
 from cl_lightning.vim import weights
 from cl_lightning.vim.augmentation import Augmentation, Transform
@@ -84,6 +85,7 @@ class VimModule(TaskModule):
     def build(self) -> None:
         if self.data.origin:
             raise InputError(f"{self.data.origin.folder} holds features, but Vim learns from images.")
+        self.transform.framing = self.data.framing
         back_ends.choose(self.ranks.device, self.scan, training=self.trainer.state.fn == "fit")
         self._is_old_in_loss = any(mechanism.adds_old_classes for mechanism in self.mechanisms)
         self.network = Vim(len(self.scenario.classes), **self.sizes)
@@ -114,7 +116,8 @@ class VimModule(TaskModule):
 
     def describe(self) -> dict[str, str]:
         model = "Vim, " + ", ".join(f"{name} {size}" for name, size in self.sizes.items())
-        return {"model": model, "pretrained": Path(self.source).name if self.source else "none"} | self._hash
+        names = {"model": model, "pretrained": Path(self.source).name if self.source else "none"}
+        return names | described(self.transform.framing) | self._hash
 
     def prepare(self, samples: Samples) -> Pictures:
         return Pictures(checked(samples.items, self.ranks), self.transform)

@@ -47,7 +47,7 @@ def folders_of(data, samples):
 )
 def test_split_class_folders(tmp_path, train, test):
     toys.write_images(tmp_path / train, ["dog", "cat", "train"], 3)
-    toys.write_images(tmp_path / test, ["dog", "train"], 2)
+    toys.write_images(tmp_path / test, ["dog", "train"], 2, seed=1)
     (tmp_path / test / "cat").mkdir()
     data = ready(tmp_path, increment=2)
     assert data.scenario.classes == ("cat", "dog", "train")
@@ -100,8 +100,9 @@ def test_imagenet_r_splits_80_20_wherever_it_lies_or_by_a_list(tmp_path):
     (root / "README.txt").write_text("as in the download")
     data = ready(root, benchmark="imagenet_r")
     assert (data.train.labels.bincount().tolist(), data.scored.labels.bincount().tolist()) == ([4] * 200, [1] * 200)
+    before = data.describe()["split_hash"]
     moved = root.rename(tmp_path / "elsewhere")
-    assert ready(moved, benchmark="imagenet_r", class_order=3).describe() == data.describe()
+    assert ready(moved, benchmark="imagenet_r", class_order=3).describe()["split_hash"] == before
 
     lines = ["train", *(f"{key}/{n}.jpg" for key in ids for n in (0, 1, 2)), "test", *(f"{key}/4.jpg" for key in ids)]
     (tmp_path / "list.txt").write_text("\n".join(lines))
@@ -169,7 +170,7 @@ def test_parquet_with_shards_row_groups_and_an_unlabelled_test_split(tmp_path):
     write_parquet(tmp_path / "data/train-00001-of-00002.parquet", [1], names)
     write_parquet(tmp_path / "data/test-00000-of-00001.parquet", [-1, -1, -1], names)
     write_parquet(tmp_path / "data/validation-00000-of-00001.parquet", ["cat", "dog"])
-    data = ready(tmp_path)
+    data = ready(tmp_path, duplicates="keep")
     assert data.scenario.classes == ("dog", "cat")
     assert (data.train.labels.tolist(), data.scored.labels.tolist()) == ([1, 0, 0, 1], [1, 0])
     assert np.array_equal(data.train.items[2].open(), toys.photograph(2))

@@ -37,6 +37,21 @@ def test_splits_do_not_depend_on_the_order_of_a_listing(counts, seed):
     assert cap(whole, 3).labels.bincount().tolist() == [min(n, 3) for n in counts]
 
 
+@given(st.lists(st.tuples(st.integers(0, 2), st.integers(1, 12), st.booleans()), min_size=1), st.floats(0.01, 0.99))
+def test_hold_out_parts_no_scene_and_scores_no_learnt_one(groups, share):
+    labels, counts, is_learnt = map(torch.tensor, zip(*groups, strict=True))
+    scenes, rows = torch.arange(len(groups)), torch.arange(counts.sum())
+    whole = Samples(labels.repeat_interleave(counts), rows, rows.tolist(), scenes=scenes.repeat_interleave(counts))
+    kept, held = hold_out(whole, share, scenes[is_learnt])
+    assert sorted(kept.items + held.items) == whole.items
+    assert not torch.isin(held.scenes, torch.cat([kept.scenes, scenes[is_learnt]])).any()
+    for label in labels.unique():
+        free, wanted = counts[(labels == label) & ~is_learnt], max(1, round(int(counts[labels == label].sum()) * share))
+        assert label in kept.labels
+        assert (label in held.labels) == (len(free) > 0 and (labels == label).sum() > 1)
+        assert (held.labels == label).sum() <= max(wanted, min(free.tolist(), default=0))
+
+
 def test_the_held_out_images_are_those_whose_names_hash_lowest():
     whole = samples([10])
     lowest = sorted(whole.items, key=lambda name: hashlib.sha256(name.encode()).digest())[:2]

@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 import toys
 import yaml
+from scipy.stats import binomtest
 
 from cl_lightning.cli import main
+from cl_lightning.data.classes import Benchmark
 from cl_lightning.errors import InputError
 from cl_lightning.report.finding import find_runs
 from cl_lightning.report.groups import group
@@ -18,6 +20,7 @@ from cl_lightning.report.writing import report
 from cl_lightning.runs import config
 from cl_lightning.runs.experiment import Experiment
 from cl_lightning.runs.names import CONFIG_HEADER
+from cl_lightning.runs.papers import figures_for
 from cl_lightning.tasks.scores import summarise
 
 VIM = {
@@ -67,7 +70,13 @@ def test_real_runs_fold_by_seed_and_no_pytorch_is_imported(capsys):
 def test_runs_with_missing_scores_get_a_page(toy_clip):
     toys.fit_folder(toys.write_images(Path("old"), ["a", "b"], 3), "runs/a", toy_clip, "--data.test_share=null")
     main(
-        ["learn", "runs/a", str(toys.write_images(Path("new"), ["c"], 5)), "--run_dir=runs/b", "--data.test_share=0.2"]
+        [
+            "learn",
+            "runs/a",
+            str(toys.write_images(Path("new"), ["c"], 5, seed=1)),
+            "--run_dir=runs/b",
+            "--data.test_share=0.2",
+        ]
     )
     unscored, learnt = lines("runs")
     assert (unscored["last"], learnt["avg"], float(learnt["last"])) == ("", "", toys.results_of(Path("runs/b"))["last"])
@@ -133,6 +142,72 @@ def test_a_papers_figure_stands_only_beside_its_own_protocol(configs, shape, met
 @pytest.mark.parametrize("flag", ["--data.class_order=1", "--mechanisms.fusion.quantile=0.5"])
 def test_another_class_order_or_a_swept_setting_gets_no_papers_figure(flag):
     assert not lines(written("a", "cifar100_b0inc10", flag))[0]["avg_paper"]
+
+
+CIFAR, IMAGENET_R = {}, {"sizes": (20,) * 10, "each": 600}
+
+
+@pytest.mark.parametrize(
+    ("configs", "shape"),
+    [
+        ("cifar100_b0inc10 hdsd_as_printed", CIFAR),
+        ("cifar100_b0inc10 rapf", CIFAR),
+        ("imnet100_b0inc20 rapf", {"sizes": (20,) * 5}),
+        ("imnetr_b0inc20 hdsd_as_printed no_hlm", IMAGENET_R),
+        ("vim_cifar100_5tasks", {"sizes": (20,) * 5, "each": 2000}),
+        ("vim_imnetr_5tasks seq", {"sizes": (40,) * 5, "each": 1200}),
+    ],
+)
+def test_the_papers_own_settings_depart_in_nothing_and_each_change_is_named(configs, shape):
+    (line,) = lines(run := written("a", configs, **shape))
+    assert (bool(line["avg_paper"] or line["aa_paper"]), line["departures"]) == (True, "")
+    settings, results = yaml.safe_load((run / "config.yaml").read_text()), toys.results_of(run)
+    deciding = ("epochs", "width", "depth", "patch_size", "image_size", "states")  # whether there is a figure at all
+    unused = {"hierarchical_lr"} if "rapf" in configs else set()
+    for key, value in settings["model"]["init_args"].items():
+        if type(value) in (int, float) and key not in {*deciding, *unused}:
+            changed = config.merge(settings, {"model": {"init_args": {key: value + 1}}})
+            assert figures_for(changed, results).differences == {f"model.{key}": {"run": value + 1, "paper": value}}
+
+
+def test_our_defaults_are_said_to_depart_from_the_paper_in_every_format():
+    text = report([written("a")], outs := [Path(f"out.{kind}") for kind in ("html", "md", "tex", "csv")])
+    for each in [text, *map(Path.read_text, outs)]:
+        assert "mechanisms.replay.samples 8000 (paper: 2000)" in each
+        assert "mechanisms.prior on (paper: off)" in each
+
+
+def test_results_hold_the_papers_figure_and_what_departs_from_it(run):
+    features = toys.write_features(Path("features"), Benchmark.load("cifar100").names, train=2, test=100)
+    main(["fit", "-c", "cifar100_b0inc20", f"--data.root={features}", f"--run_dir={run}", "--model.epochs=1"])
+    paper = toys.results_of(run)["paper"]
+    assert paper["scores"] == {"avg": 86.53, "last": 81.24}
+    assert paper["differences"]["model.epochs"] == {"run": 1, "paper": 25}
+
+
+def test_the_deep_head_says_when_it_had_no_inner_tokens(features, toy_clip, capsys):
+    final = toys.fit(features, Path("a"), configs=["deep_head"])
+    assert (final["provenance"]["inner_tokens"], final["method"]) == ([], "Deep head without inner tokens")
+    assert "final features alone" in capsys.readouterr().out
+    assert toys.fit_folder(toys.write_images(Path("photos"), "ab", 2), "b", toy_clip)["provenance"]["inner_tokens"]
+    assert [line["method"] for line in lines("a", "b")] == ["Deep head without inner tokens", "Deep head"]
+
+
+def test_a_score_after_learn_says_how_little_it_covers(toy_clip, capsys):
+    toys.fit_folder(toys.write_images(Path("old"), "abcdef", 2), "old_run", toy_clip)
+    capsys.readouterr()
+    main(["learn", "old_run", str(toys.write_images(Path("new"), "gh", 15, seed=1)), "--run_dir=run"])
+    results, shown = toys.results_of(Path("run")), capsys.readouterr()
+    exact = binomtest(round(results["last"] * 6 / 100), 6).proportion_ci(method="wilson")
+    assert results["last_interval"] == pytest.approx([100 * exact.low, 100 * exact.high])
+    assert results["coverage"] == {"images": 6, "scenes": 6, "scored_classes": 2, "classes": 8}
+    interval = f"{100 * exact.low:.0f} to {100 * exact.high:.0f}"
+    for text in (shown.out, shown.err):
+        assert f"% on 6 held-out images of 2 of the 8 classes (95 % interval: {interval})" in text
+    assert re.search(f"Last on 2 of the 8 classes.*95 % interval.*{interval}", report([Path("run")]), re.DOTALL)
+    del results["coverage"]  # as earlier releases wrote it
+    Path("run/results.json").write_text(json.dumps(results))
+    assert "Last on 2 of the 8 classes" in report([Path("run")])
 
 
 def test_some_blocks_get_no_papers_figure():

@@ -138,9 +138,9 @@ def test_a_run_killed_while_it_encodes_goes_on_to_the_same_weights(toy_clip, tmp
     whole, broken = (toys.fit_arguments(photos, name, *flags) for name in "ab")
     processes.succeed(whole)
     monkeypatch.setenv("CL_LIGHTNING_CACHE", "cold")
-    fault = ("cl_lightning.tasks.cache:FeatureCache.put", 5, partial(signal.raise_signal, signal.SIGKILL))
+    fault = ("cl_lightning.tasks.cache:FeatureCache.put", 205, partial(signal.raise_signal, signal.SIGKILL))
     assert processes.run(broken, faults={0: fault})[0].status == -signal.SIGKILL
-    assert "/149 " in processes.succeed(broken)[0].err  # the prompts and three batches of 17 were kept
+    assert "/149 " in processes.succeed(broken)[0].err  # the thumbnails, the prompts and three batches of 17 were kept
     torch.testing.assert_close(toys.weights_of(Path("a")), toys.weights_of(Path("b")), rtol=0, atol=0)
 
 

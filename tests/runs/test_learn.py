@@ -80,7 +80,7 @@ def test_test_repeats_a_learnt_runs_score_and_takes_other_folders_whole(photos, 
     toys.fit("first", run, f"--model.encoder.model={toy_clip}", "--data.test_share=null")
     results = learn(run, photos, "more", "--data.test_share=0.3")
     assert verbs.test(Path("more"), []).matrix[-1] == results["accuracy_matrix"][-1]
-    assert "the run's own;" in capsys.readouterr().out.replace("not the run's", "")
+    assert "They are the run's own;" in capsys.readouterr().out
     toys.write_images(Path("first/ant"), ["fresh"], 7, seed=1)
     assert verbs.test(run, ["--data.root=first"]).counts == [7, 0, 0]
     assert "Passed over 30 images" in capsys.readouterr().out
@@ -203,7 +203,7 @@ def test_what_cannot_be_learnt_is_refused_and_leaves_nothing(photos, toy_clip, f
     toys.fit_vim(tmp_path / "vim")
     learn("half", "second", "both")
     cl_lightning.load("half").export("export")
-    toys.write_images(Path("upper"), ["CAT"], 2)
+    toys.write_images(Path("upper"), ["CAT"], 2, seed=1)
     elsewhere = toys.write_clip(tmp_path / Path(toy_clip).name, seed=1)
     for arguments, message in [
         (("half", "second", "half"), "stays as it is"),

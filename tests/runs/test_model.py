@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -17,10 +18,12 @@ from PIL import Image
 import cl_lightning
 from cl_lightning.cli import main
 from cl_lightning.clip.weights import ClipWeights
+from cl_lightning.data.images import FileImage
 from cl_lightning.errors import InputError
 from cl_lightning.runs import verbs
 from cl_lightning.runs.stored import StoredModel
 from cl_lightning.tasks import TaskModule
+from cl_lightning.tasks.framing import whole
 
 NAMES = ["=cat", "crème, brûlée", "007", "犬"]
 METHODS = ["deep head", "hdsd", "vim", "lucir"]
@@ -71,7 +74,7 @@ def test_the_fmm_predicts_as_open_clip_with_the_runs_weights(runs, toy_clip):
     clip, transform = open_clip.create_model_from_pretrained(toy_clip)
     path, weights = runs / "test" / "007" / "0.jpg", toys.weights_of(runs / "hdsd")
     feature = (weights["fmm.fixed"] + weights["fmm.general"] / 2) @ clip.encode_image(
-        transform(Image.open(path))[None]
+        transform(Image.open(path).resize((32, 32)))[None]
     )[0]
     expected = (100 * weights["text"] @ feature / feature.norm()).softmax(0)
     torch.testing.assert_close(cl_lightning.load(runs / "hdsd").probabilities(path)[0], expected, atol=0.03, rtol=0)
@@ -123,7 +126,7 @@ def test_unreadable_images_are_listed_after_the_others_are_predicted(runs, capsy
 
 def test_predictions_come_before_the_later_images_are_read(runs):
     paths = [shutil.copy(runs / "test" / "007" / "0.jpg", name) for name in ("first.jpg", "last.jpg")]
-    stream = cl_lightning.load(runs / "hdsd", "cpu").stream([paths[0]] * 100 * torch.get_num_threads() + [paths[1]])
+    stream = cl_lightning.load(runs / "hdsd", "cpu").stream([paths[0]] * 500 * torch.get_num_threads() + [paths[1]])
     next(stream)
     Path("last.jpg").unlink()
     with pytest.raises(InputError, match=r"last\.jpg"):
@@ -143,6 +146,19 @@ def test_onnx_gives_the_same_probabilities_from_pixels(runs, method):
     assert str(Path(cl_lightning.__file__).parent).encode() not in Path("out/model.onnx").read_bytes()
 
 
+def test_the_documented_onnx_example_sees_what_predict_sees(runs):
+    page = (toys.ROOT / "docs/own-images.md").read_text()
+    (example,) = (code for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "onnxruntime" in code)
+    assert "torch" not in example
+    main(["export", str(runs / "hdsd"), "--out=onnx", "--format=onnx"])
+    (turned := Image.Exif())[0x0112] = 6
+    for size in ((200, 50), (60, 200), (90, 70)):
+        toys.photograph(0, size).save("cat.jpg", exif=turned)
+        exec(example, found := {})
+        assert np.array_equal(found["picture"], whole(FileImage("cat.jpg").open(), (32, 32)))
+        assert found["label"] == cl_lightning.load("onnx").predict("cat.jpg")[0].label
+
+
 def test_weights_may_move_but_not_change(tmp_path, runs, monkeypatch):
     toys.write_clip(tmp_path / "clip")
     toys.fit_folder(runs / "train", "run", "local-dir:clip")
@@ -150,7 +166,7 @@ def test_weights_may_move_but_not_change(tmp_path, runs, monkeypatch):
     expected = cl_lightning.load(tmp_path / "run").predict("test")
     moved = (tmp_path / "clip").rename(tmp_path / "moved")
     assert cl_lightning.load(tmp_path / "run", weights=moved).predict("test") == expected
-    more = toys.write_images(tmp_path / "more", ["yak"], 2)
+    more = toys.write_images(tmp_path / "more", ["yak"], 2, seed=2)
     assert cl_lightning.load(tmp_path / "run", weights=moved).learn(more, tmp_path / "next").classes[-1] == "yak"
     run = str(tmp_path / "run")
     with pytest.raises(SystemExit, match="pass a copy as --weights"):

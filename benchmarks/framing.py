@@ -1,0 +1,106 @@
+"""Ways to make a photograph square, by CLIP's accuracy on real ones.
+
+python benchmarks/framing.py IMAGENET_SAMPLES CLOTHING/train
+
+IMAGENET_SAMPLES has one photograph of each of ImageNet's 1,000 classes, named so that they sort by id.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import open_clip
+import torch
+import torch.nn.functional as F
+from jsonargparse import auto_cli
+from PIL import Image, ImageFilter, ImageOps
+from tabulate import tabulate
+
+from cl_lightning.callbacks import DeepHead
+from cl_lightning.clip import ClipEncoder, ClipModule
+from cl_lightning.clip.discriminants import discriminants
+from cl_lightning.clip.head import Head, unit_parts
+from cl_lightning.clip.head_fit import fit_layer
+from cl_lightning.clip.moments import Moments
+from cl_lightning.data.images import FileImage
+from cl_lightning.tasks.framing import PADDING, whole
+from cl_lightning.tasks.pipeline import DecodedBatches, on_each_core
+
+SIDE, FOLDS = 224, 3
+
+
+def squeezed(picture, most):
+    """Change the picture's proportions by a factor of `most` at most, and pad the rest."""
+    short = round(SIDE * min(1, most * min(picture.size) / max(picture.size)))
+    small = picture.resize((SIDE, short) if picture.width > picture.height else (short, SIDE), Image.BICUBIC)
+    return ImageOps.pad(small, (SIDE, SIDE), color=PADDING)
+
+
+def in_left_third(picture):
+    """The rest of the 3:1 frame is the same photograph, blurred beyond recognition."""
+    wide = picture.resize((3 * SIDE, SIDE)).filter(ImageFilter.GaussianBlur(40))
+    wide.paste(ImageOps.fit(picture, (SIDE, SIDE)))
+    return wide
+
+
+def strip(picture):
+    return ImageOps.fit(picture, (3 * SIDE, SIDE))
+
+
+@dataclass(frozen=True)
+class Changed:
+    image: FileImage
+    change: object
+
+    def open(self):
+        return self.change(self.image.open())
+
+
+def deep_head_accuracy(found, labels, text):
+    widths, inputs = {name: x.shape[1] for name, x in found.items()}, torch.cat([*found.values()], dim=1)
+    head, right = DeepHead(), 0
+    for fold in range(FOLDS):
+        is_held, moments = torch.arange(len(labels)) % FOLDS == fold, Moments()
+        moments.add(((c, unit_parts(inputs[~is_held & (labels == c)], widths)) for c in range(len(text))), head.rank)
+        layer = fit_layer(moments, discriminants(moments, [*widths.values()], head.shrinkage), 100 * text, seed=0)
+        right += (Head(widths, *layer).logits(inputs[is_held]).argmax(1) == labels[is_held]).sum().item()
+    return 100 * right / len(labels)
+
+
+def main(imagenet: Path, folders: Path, images_per_class: int = 70):
+    """Print accuracies in percent: zero-shot on ImageNet's, and the deep head's by cross-validation on `folders`."""
+    encoder = ClipEncoder()
+    tower = encoder.tower(torch.device("cpu"))
+    ways = {"Centre crop": tower.resize, "Stretch": partial(squeezed, most=1000), "Pad": partial(squeezed, most=1)}
+    ways["Stretch by 1.5 at most, and pad"] = partial(whole, size=(SIDE, SIDE))
+
+    def encode(images, way):
+        network = partial(tower, outputs=DeepHead().outputs_of(tower.depth))
+        batches = [each.outputs for each in on_each_core(network, DecodedBatches(images, tower.cpu_batch, way))]
+        return {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
+
+    def texts(names):
+        return F.normalize(encoder.encode_texts([ClipModule().prompts([name])[0] for name in names]))
+
+    def zero_shot(change, step, way):
+        found = encode([Changed(image, change) for image in photos[::step]], way)["features"]
+        return 100 * ((found @ text.T).argmax(1) == torch.arange(1000)[::step]).float().mean().item()
+
+    photos, text = [FileImage(str(x)) for x in sorted(imagenet.glob("*.JPEG"))], texts(open_clip.IMAGENET_CLASSNAMES)
+    classes = {each.name: sorted(each.iterdir())[:images_per_class] for each in sorted(folders.iterdir())}
+    own = [FileImage(str(path)) for paths in classes.values() for path in paths]
+    labels = torch.repeat_interleave(torch.tensor([len(paths) for paths in classes.values()]))
+    columns = {
+        "Left third of 3:1": partial(zero_shot, in_left_third, 3),
+        "Cut to 3:1": partial(zero_shot, strip, 3),
+        "ImageNet": partial(zero_shot, lambda picture: picture, 1),
+        "Own folders": lambda way: deep_head_accuracy(encode(own, way), labels, texts(classes)),
+    }
+    table = {"": [*ways]}
+    for title, measure in columns.items():
+        table[title] = [*map(measure, ways.values())]
+        print(tabulate(table, "keys", floatfmt=".1f"), end="\n\n", flush=True)
+
+
+if __name__ == "__main__":
+    auto_cli(main)
