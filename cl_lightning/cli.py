@@ -6,6 +6,7 @@ import argparse
 import errno
 import gc
 import inspect
+import io
 import logging
 import os
 import sys
@@ -92,7 +93,6 @@ def report(runs: list[Path], outs: list[Path]) -> None:
     from cl_lightning.report.writing import report
 
     text = report(runs, outs)
-    cast(Any, sys.stdout).reconfigure(errors="backslashreplace")
     print(text, *(f"Wrote {printable(str(out))}\n" for out in outs), sep="", end="")
 
 
@@ -159,6 +159,8 @@ def _set_up_messages(is_shown: bool) -> None:
     logging.getLogger(__package__).setLevel(logging.INFO if is_shown else logging.ERROR)
     logging.getLogger("huggingface_hub.utils._http").setLevel(logging.ERROR)  # two lines for each retry
     warnings.filterwarnings("ignore", ".*decompression bomb")  # data/images.py has a limit of its own
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a class name's letters must not end a run
+        sys.stdout.reconfigure(errors="backslashreplace")
     if not is_shown:
         os.environ["TQDM_DISABLE"] = "1"
 

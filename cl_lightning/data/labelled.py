@@ -1,6 +1,7 @@
 """Images whose classes stand in tables: one as `--data.root`, or those that lie beside the images."""
 
 import logging
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -151,7 +152,8 @@ def _source(entries: Sequence[Entry], root: Path) -> Source:
     classes = sorted({entry.label for entry in train + scored})
     spellings: dict[str, str] = {}
     for name in classes:
-        if (other := spellings.setdefault(" ".join(name.casefold().split()), name)) != name:
+        words = unicodedata.normalize("NFKC", name).casefold().removesuffix(".").split()
+        if (other := spellings.setdefault(" ".join(words), name)) != name:
             raise InputError(f"{root} has the labels {other!r} and {name!r}. Spell a class one way.")
     return Source(classes, _samples(train, classes), _samples(scored, classes) if test else None)
 

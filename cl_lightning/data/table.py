@@ -45,7 +45,7 @@ def _names_an_image(cell: str) -> bool:
 
 def _cell(text: object) -> str:
     """Also undo the quote that keeps a spreadsheet from running a cell as a formula."""
-    return canonical(re.sub(r"^'(?=[=+@-])", "", str(text).strip()))
+    return canonical(re.sub(r"^'(?=[=+@-])", "", str(text).replace("\0", "").strip()))
 
 
 def _json_lines(path: Path) -> list[Line]:
@@ -96,24 +96,29 @@ def _path_column(header: Sequence[str], body: Sequence[Line], path: Path) -> int
     named = _column(header, PATHS)
     found = [n for n in range(len(header)) if any(_names_an_image(cells[n]) for _, cells in body[:LINES_ABOVE_HEADER])]
     if named is None and not found:
-        raise NoLabelsError(f"{path} needs a column `path`, but has {some(header, 10)}.")
+        raise NoLabelsError(f"{path} needs a column `path`, but has {some(header, 10) or 'none'}.")
     return found[0] if named is None or (found and named not in found) else named
+
+
+def _whole_number(label: str) -> str:
+    """pandas and spreadsheets write 7 as 7.0, 7,00 or 7.0E+00. A label such as 007 stays as it is."""
+    return label if not label or (label.isdecimal() and label.isascii()) else f"{float(label.replace(',', '.')):.15g}"
 
 
 def _labels(header: Sequence[str], body: Sequence[Line], others: Sequence[int], path: Path) -> list[str]:
     """Take the column that is named as labels are, or one column of 0 and 1 for each class, or the only one left."""
     named = _column(header, LABELS)
-    is_one_hot = len(others) > 1 and all(cells[n] in ("0", "1", "0.0", "1.0") for _, cells in body for n in others)
-    if is_one_hot and (named is None or path.name == "_classes.csv"):
-        classes = [n for n in others if header[n] != "Unlabeled"]  # Roboflow's name for no class
-        return [_only([header[n] for n in classes if float(cells[n])], path, number) for number, cells in body]
+    binary = [n for n in others if all(cells[n] in ("", "0", "1", "0.0", "1.0") for _, cells in body)]
+    if path.name == "_classes.csv" or (named is None and len(others) > 1 and binary == others):
+        classes = [n for n in binary if header[n] != "Unlabeled"]  # Roboflow's name for no class
+        return [_only([header[n] for n in classes if cells[n].startswith("1")], path, number) for number, cells in body]
     if named is None and len(others) == 1 and _column([header[others[0]]], NO_LABELS) is None:
         named = others[0]
     if named is None:
         raise NoLabelsError(f"{path} needs a column `label`, but has {some(header, 10)}.")
     labels = [cells[named] for _, cells in body]
-    if all(re.fullmatch(r"(\d+\.0)?", label) for label in labels):  # as pandas writes whole numbers beside a gap
-        return [label.removesuffix(".0") for label in labels]
+    if all(re.fullmatch(r"(\d+([.,]0+)?|\d(\.\d+)?[eE]\+?0\d)?", label) for label in labels):
+        return [*map(_whole_number, labels)]
     return labels
 
 

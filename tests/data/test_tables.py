@@ -74,6 +74,11 @@ def test_flat_splits_take_their_labels_from_their_tables(name):
     assert read("data") == [under("train"), under("test")]
 
 
+def test_a_number_is_one_class_however_it_is_written():
+    write({"labels.csv": "path;label\n0.jpg;7.0\n1.jpg;7,00\n2.jpg;7.0E+00\n3.jpg;007\n"}, "img")
+    assert read_source(Path("data"), None).classes == ["007", "7"]
+
+
 def test_tables_beside_flat_splits_and_a_sample_submission(caplog):
     table = "id,label\n" + lines('{stem},"{label}"')
     write(
@@ -130,6 +135,7 @@ def test_tiny_imagenet_as_it_is_distributed():
         (CLEAN + "0.jpg,cat\n", "line 6: '0.jpg' could be any of 'img/0.jpg', 'more/0.jpg'"),
         (CLEAN.replace('"', ""), "line 3 has more cells"),
         (CLEAN.replace("2.jpg,cat", "2.jpg,Cat"), "'Cat' and 'cat'"),
+        (CLEAN.replace("2.jpg,cat", "2.jpg,cat."), "'cat' and 'cat.'"),
         (CLEAN.encode("cp1252"), "as UTF-8 text"),
         ("path,cat,dog\nimg/0.jpg,1,1\n", "line 2 gives one image the labels 'cat', 'dog'"),
         ("path,size,colour\nimg/0.jpg,1,red\n", "needs a column `label`"),
