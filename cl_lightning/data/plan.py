@@ -198,6 +198,8 @@ class DataPlan(LightningDataModule):
         train, scored = source.train, cast(Samples, source.test)
         if self.validation_share:
             train, scored = hold_out(train, self.validation_share, learnt_scenes)
+        if self.handling == "keep":  # a held-out share may then repeat training images too
+            findings.test_repeats = sum(map({*train.keys}.__contains__, scored.keys))
         splits = Splits(*hold_out(train, self.selection_share, learnt_scenes), scored, findings)
         self._check(splits)
         return splits

@@ -72,7 +72,8 @@ class Group:
         start = weights.get("pretrained") or "its own weights"
         encoder = f"{weights['model']} ({'from random weights' if start == 'none' else start})"
         encoder += f" at {weights['image_size']} pixels" if "image_size" in weights else ""
-        images = f"{protocol.coverage.images:,} {protocol.scored_on} images"
+        images = f"{protocol.coverage.images:,} {protocol.scored_on} image"
+        images += "" if protocol.coverage.images == 1 else "s"
         images += f" of {protocol.coverage.of_classes}" if self.is_partial else ""
         return f"{self.number}. {protocol.benchmark or 'Own data'}, {sizes} classes, {images}, {encoder}"
 

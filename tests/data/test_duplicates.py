@@ -151,6 +151,13 @@ def test_a_benchmark_keeps_its_images_and_states_the_count(toy_clip, capsys):
     assert "another image (1), test images that repeat a training image (100)" in capsys.readouterr().out
 
 
+def test_copies_that_are_kept_are_counted_across_a_held_out_split():
+    for path in [*write("photos", range(20)).glob("*/*")]:
+        shutil.copy(path, path.with_stem(f"{path.stem} (1)"))
+    data = ready("photos", duplicates="keep")
+    assert data.splits.findings.test_repeats == sum(n in numbers_in(data.train) for n in numbers_in(data.scored)) > 0
+
+
 def test_a_fixed_camera_does_not_make_a_class_one_scene():
     random = np.random.default_rng(0)
     for n in range(40):
