@@ -6,6 +6,7 @@ from pathlib import Path
 
 import simulated_device
 import torch
+import toys
 
 import cl_lightning
 from cl_lightning.cli import main
@@ -13,7 +14,7 @@ from cl_lightning.runs import dashboard, verbs
 from cl_lightning.tasks import TaskModule
 
 RESUMED = ("between_tasks", "within_a_task")
-RUNS = ("fit", *RESUMED, "learn")
+MODELS = ("fit", "learn", "export")
 
 
 def _watch_epochs(device):
@@ -30,35 +31,52 @@ def _watch_epochs(device):
     TaskModule.on_train_epoch_start = on_train_epoch_start
 
 
-def run_on(device, command):
+def _begin(device):
     if device == simulated_device.NAME:
         simulated_device.install()
-    os.environ["CL_LIGHTNING_CACHE"] = f"cache_of_{device}"
+    os.environ["CL_LIGHTNING_CACHE"] = str(Path(f"cache_of_{device}").absolute())  # or one would encode for both
+    torch.backends.cudnn.allow_tf32 = False
+
+
+def run_on(device, command):
+    _begin(device)
     main([*command, f"--trainer.accelerator={device}"])
 
 
-def go_through(device, folder, settings, more_images):
-    """Work in `folder`, with a cache of its own. `settings` are the arguments of `fit`."""
-    if device == simulated_device.NAME:
-        simulated_device.install()
-    folder.mkdir()
-    os.chdir(folder)
-    os.environ["CL_LIGHTNING_CACHE"] = str(folder / "cache")
-    torch.backends.cudnn.allow_tf32 = False
+def go_through(device, settings, more_images):
+    """Work in a folder named after the device. `settings` are the arguments of `fit`.
+
+    The CPU is the reference, and only needs to fit, learn and encode.
+    """
+    _begin(device)
+    Path(device).mkdir()
+    os.chdir(device)
     _watch_epochs(device)
-    if device == "cpu":  # the reference needs no pictures, which take most of its time
-        dashboard.records.add = lambda *_: None
+    if device == "cpu":
+        dashboard.records.add = lambda *_: None  # its pictures take much of a toy run's time
     on_device = f"--trainer.accelerator={device}"
-    for run in ("fit", *RESUMED):
-        if run == "fit" or (device != "cpu" and Path(run).exists()):
-            main(["fit", *settings, on_device, f"--run_dir={run}"])
-    scores = verbs.test(Path("fit"), [on_device]).matrix
-    model = cl_lightning.load("fit", device)
-    probabilities = {"fit": model.probabilities(more_images)}
-    probabilities["learn"] = model.learn(more_images, "learn").probabilities(more_images)
-    model.export("export")
-    probabilities["export"] = cl_lightning.load("export", device).probabilities(more_images)
-    main(["predict", "export", str(more_images), f"--device={device}"])
+    main(["fit", *settings, on_device, "--run_dir=fit"])
+    main(["learn", "fit", str(more_images), on_device, "--run_dir=learn"])
     if "encoder" in torch.load("fit/last.ckpt")["settings"]["model"]["init_args"]:
         main(["encode", *settings, on_device, "--out=features"])
-    torch.save({"scores": scores, "probabilities": probabilities}, "outcomes.pt")
+    if device == "cpu":
+        return
+    for run in filter(os.path.exists, RESUMED):
+        main(["fit", *settings, on_device, f"--run_dir={run}"])
+    cl_lightning.load("learn", device).export("export")
+    main(["predict", "export", str(more_images), f"--device={device}"])
+    probabilities = {model: cl_lightning.load(model, device).probabilities(more_images) for model in MODELS}
+    torch.save({"scores": verbs.test(Path("fit"), [on_device]).matrix, "probabilities": probabilities}, "outcomes.pt")
+
+
+def assert_same_learning(found, expected):
+    """Compare a run on a second device with the CPU's."""
+    results, checkpoints = toys.results_of(found), [torch.load(run / "last.ckpt", "cpu") for run in (found, expected)]
+    assert results["provenance"]["hardware"]["device"] != "cpu"
+    for name, weight in checkpoints[1]["state_dict"].items():  # Adam magnifies the rounding of a gradient near zero
+        assert (checkpoints[0]["state_dict"][name] - weight).abs().quantile(0.9) < 1e-4, name
+    class_means = ([state.get("means") for state in each["callbacks"].values()] for each in checkpoints)
+    torch.testing.assert_close(*class_means, atol=1e-4, rtol=0)
+    # The deep head is fitted to random draws along eigenvectors, and rounding can flip the signs of those.
+    if "head" not in checkpoints[0]:
+        assert results["accuracy_matrix"] == toys.results_of(expected)["accuracy_matrix"]

@@ -11,9 +11,10 @@ import torch
 import toys
 from safetensors.torch import load_file
 
+import cl_lightning
 from cl_lightning.data.classes import Benchmark
 from cl_lightning.errors import InputError
-from cl_lightning.runs import config
+from cl_lightning.runs import config, verbs
 
 NAMES = ["ant", "bee", "cat", "dog", "eel", "fox"]
 TOY_VIM = {"pretrained": "null", "width": 8, "depth": 1, "patch_size": 4, "image_size": 8, "states": 4}
@@ -74,28 +75,20 @@ def succeed(*works):
     return ended
 
 
-def assert_same_run(found, expected):
-    results = toys.results_of(found)
-    assert results["provenance"]["hardware"]["device"] != "cpu"
-    assert results["accuracy_matrix"] == toys.results_of(expected)["accuracy_matrix"]
-    weights = toys.weights_of(found)
-    for name, weight in toys.weights_of(expected).items():  # Adam magnifies the rounding of a gradient near zero
-        assert (weights[name] - weight).abs().quantile(0.9) < 1e-3, name
-
-
 @pytest.mark.parametrize("method", METHODS)
-def test_every_verb_gives_what_it_gives_on_the_cpu(method, device, photos, toy_clip, tmp_path):
-    settings = toy_settings(METHODS[method], photos[0], toy_clip)
-    there, here = tmp_path / device, tmp_path / "cpu"
-    ended = succeed(*(partial(lifecycle.go_through, x.name, x, settings, photos[1]) for x in (there, here)))
-    runs = [run for run in lifecycle.RUNS if (there / run).exists()]
-    assert runs == [run for run in lifecycle.RUNS if run != "within_a_task" or "--model.epochs=2" in settings]
-    for run in runs:
-        assert_same_run(there / run, here / ("fit" if run in lifecycle.RESUMED else run))
-    found, expected = (torch.load(each / "outcomes.pt") for each in (there, here))
-    assert found["scores"] == expected["scores"]
-    torch.testing.assert_close(found["probabilities"], expected["probabilities"], atol=5e-3, rtol=0)
-    assert ended[0].out.count(str(photos[1])) == 12  # the rows of `predict`
+def test_every_verb_gives_what_it_gives_on_the_cpu(method, device, photos, toy_clip):
+    settings, more = toy_settings(METHODS[method], photos[0], toy_clip), photos[1]
+    ended = succeed(*(partial(lifecycle.go_through, each, settings, more) for each in (device, "cpu")))
+    there, here = Path(device), Path("cpu")
+    for run in ("fit", "learn"):
+        lifecycle.assert_same_learning(there / run, here / run)
+    for run in lifecycle.RESUMED[: 1 + ("--model.epochs=2" in settings)]:
+        lifecycle.assert_same_learning(there / run, here / "fit")
+    outcomes = torch.load(there / "outcomes.pt")
+    assert outcomes["scores"] == verbs.test(there / "fit", ["--trainer.accelerator=cpu"]).matrix
+    expected = {model: cl_lightning.load(there / model, "cpu").probabilities(more) for model in lifecycle.MODELS}
+    torch.testing.assert_close(outcomes["probabilities"], expected, atol=1e-3, rtol=0)
+    assert ended[0].out.count(f"{more}/") == 12  # the rows of `predict`
     for path in here.glob("features/*.safetensors"):
         torch.testing.assert_close(load_file(there / "features" / path.name), load_file(path), atol=1e-4, rtol=0)
 
@@ -108,4 +101,4 @@ def test_imagenet_100_runs_by_its_own_config(device, toy_clip):
     command = ["fit", "--config=imnet100_b0inc10.yaml", *flags, "--model.epochs=2"]
     succeed(*(partial(lifecycle.run_on, x, [*command, f"--run_dir={x}"]) for x in (device, "cpu")))
     assert toys.results_of(Path(device))["task_sizes"] == [10] * 10
-    assert_same_run(Path(device), Path("cpu"))
+    lifecycle.assert_same_learning(Path(device), Path("cpu"))
