@@ -1,18 +1,17 @@
 """The batches of one epoch."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, cast
 
 import torch
 from lightning import Trainer
 from lightning.pytorch.utilities import suggested_max_num_workers
 from torch import Tensor
-from torch.utils.data import DataLoader
 
 from cl_lightning.tasks import Batch
 from cl_lightning.tasks.samples import Inputs
+from cl_lightning.tasks.workers import MOST_WORKERS, can_fork, in_workers
 
-MOST_WORKERS = 16
+IMAGES_PER_SPAWN = 1000  # workers start anew in each epoch, and one that is not forked takes seconds to import PyTorch
 
 
 class Batches:
@@ -40,14 +39,20 @@ class Batches:
         return map(self.__getitem__, range(len(self)))
 
 
+def _default_workers(trainer: Trainer, images: int) -> int:
+    if trainer.strategy.root_device.type == "cpu":
+        return 0
+    most = min(suggested_max_num_workers(trainer.num_devices), MOST_WORKERS)
+    return most if can_fork() else min(most, images // IMAGES_PER_SPAWN)
+
+
 def loader(
     trainer: Trainer, inputs: Inputs, labels: Tensor, rows: Tensor, size: int, workers: int | None
 ) -> Iterable[Batch]:
     """Return this rank's batches, which `workers` make where they are images."""
     batches = Batches(inputs, labels, rows, size, trainer.global_rank, trainer.world_size)
-    device = trainer.strategy.root_device
     if workers is None:
-        workers = 0 if device.type == "cpu" else min(suggested_max_num_workers(trainer.num_devices), MOST_WORKERS)
+        workers = _default_workers(trainer, len(rows) // trainer.world_size)
     if isinstance(inputs, Tensor) or not workers:
         return batches
-    return DataLoader(cast(Any, batches), batch_size=None, num_workers=workers, pin_memory=device.type == "cuda")
+    return in_workers(batches, min(workers, len(batches)), trainer.strategy.root_device)

@@ -2,21 +2,22 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
 from cl_lightning.tasks.checking import describe_fault
 from cl_lightning.tasks.samples import DECODING_FAULTS, ImageRef
+from cl_lightning.tasks.workers import MOST_WORKERS, can_fork, in_workers
 
-MOST_DECODERS = 16
+Result = TypeVar("Result")
 PROBABILITIES = "probabilities"  # the name of a classifier's output
 
 
@@ -69,27 +70,43 @@ def _encode(network: Network, batch: Decoded) -> Encoded:
     return Encoded(batch.rows, {name: x[: len(batch.rows)].flatten(1) for name, x in found.items()}, batch.faults)
 
 
-def on_each_core(network: Network, batches: DecodedBatches) -> Generator[Encoded, None, None]:
-    """Each core decodes and encodes batches of its own, which beats sharing every matrix product."""
-    cores = torch.get_num_threads()
-    pool = ThreadPoolExecutor(cores, initializer=torch.set_num_threads, initargs=(1,))
-    begun: deque[Future[Encoded]] = deque()
+def _in_threads(
+    work: Callable[[int], Result], count: int, pool: ThreadPoolExecutor, ahead: int
+) -> Generator[Result, None, None]:
+    """Yield `work(0)`, `work(1)` and so on, with at most `ahead` more under way. The pool ends with the generator."""
+    begun: deque[Future[Result]] = deque()
     try:
-        for index in range(len(batches)):
-            begun.append(pool.submit(lambda index: _encode(network, batches[index]), index))
-            if len(begun) > 4 * cores:
+        for index in range(count):
+            begun.append(pool.submit(work, index))
+            if len(begun) > ahead:
                 yield begun.popleft().result()
         yield from (each.result() for each in begun)
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def on_each_core(network: Network, batches: DecodedBatches) -> Generator[Encoded, None, None]:
+    """Each core decodes and encodes batches of its own, which beats sharing every matrix product."""
+    cores = torch.get_num_threads()
+    pool = ThreadPoolExecutor(cores, initializer=torch.set_num_threads, initargs=(1,))
+    try:
+        yield from _in_threads(lambda index: _encode(network, batches[index]), len(batches), pool, 4 * cores)
+    finally:
         torch.set_num_threads(cores)
 
 
+def _decoded(batches: DecodedBatches, device: torch.device) -> Iterable[Decoded]:
+    """Decode in forked processes, or else in threads: a spawned process would take seconds to import PyTorch."""
+    workers = 0 if device.type == "cpu" else min(torch.get_num_threads(), MOST_WORKERS, len(batches) // 2)
+    if workers and not can_fork():
+        return _in_threads(batches.__getitem__, len(batches), ThreadPoolExecutor(workers), 2 * workers)
+    return in_workers(batches, workers, device)
+
+
 def in_turn(network: Network, batches: DecodedBatches, device: torch.device) -> Generator[Encoded, None, None]:
-    """Beside an accelerator, processes decode, and the device works on one batch while the caller has the last."""
-    workers = 0 if device.type == "cpu" else min(torch.get_num_threads(), MOST_DECODERS, len(batches) // 2)
+    """Beside an accelerator, workers decode, and the device works on one batch while the caller has the last."""
     ready: list[Encoded] = []
-    for batch in DataLoader(batches, batch_size=None, num_workers=workers, pin_memory=device.type == "cuda"):
+    for batch in _decoded(batches, device):
         ready = [each._replace(outputs={name: x.cpu() for name, x in each.outputs.items()}) for each in ready]
         ready.append(_encode(network, batch))  # only queues the work
         if len(ready) > 1:
