@@ -1,3 +1,4 @@
+import processes
 import pytest
 import torch
 import toys
@@ -17,6 +18,14 @@ def _own_folders(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("CL_LIGHTNING_CACHE", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _own_port(monkeypatch):
+    """For the ranks that a command starts itself. Lightning would let go of a free port before it uses it."""
+    with processes.reserved_port() as port:
+        monkeypatch.setenv("MASTER_PORT", str(port))
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -80,10 +80,13 @@ def _run(work, environment, cwd, logs, fault):
     work()
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+@contextlib.contextmanager
+def reserved_port():
+    """Yield a port that rank 0 can listen on, and that the system hands to no other test meanwhile."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 def as_torchrun(rank, ranks):
@@ -100,7 +103,7 @@ def run_each(commands, environments, faults=None):
     weights and state after each task.
     """
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
-        started, address = [], {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+        started, address = [], {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": stack.enter_context(reserved_port())}
         for place, (command, added) in enumerate(zip(commands, environments, strict=True)):
             logs = [Path(scratch, f"{place}.{stream}") for stream in ("out", "err")]
             for log in logs:

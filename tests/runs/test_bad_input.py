@@ -1,5 +1,6 @@
 """Each mistake gets one line, before any image is encoded or any step is taken, and leaves no run folder."""
 
+import os
 import struct
 from pathlib import Path
 
@@ -76,7 +77,8 @@ def test_a_mistake(command, capsys):
 
 
 def test_weights_without_a_network(tmp_path):
-    closed = {"HF_HOME": tmp_path / "hub", "HF_ENDPOINT": f"http://127.0.0.1:{processes.free_port()}"}
+    port = os.environ["MASTER_PORT"]  # which is reserved for this test, and on which nothing listens
+    closed = {"HF_HOME": tmp_path / "hub", "HF_ENDPOINT": f"http://127.0.0.1:{port}"}
     script = "import time; time.sleep = lambda seconds: None; from cl_lightning.cli import main; main()"
     done = toys.python("-c", script, "fit", "--config=digits", **closed)
     assert (done.returncode, len(done.stderr.splitlines())) == (1, 1)

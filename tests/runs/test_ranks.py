@@ -51,7 +51,7 @@ def test_499_images_are_scored_once_each(ranks, tmp_path, run):
 def test_torchrun_joins_two_nodes_that_share_the_encoding_but_no_cache(photos, toy_clip, run, tmp_path):
     arguments = partial(toys.fit_arguments, photos, configs=["deep_head"])
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
-    torchrun += ["--master-addr=127.0.0.1", f"--master-port={processes.free_port()}"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={os.environ['MASTER_PORT']}"]
     nodes = [
         subprocess.Popen(
             [*torchrun, f"--node-rank={node}", *MODULE[1:], *arguments(run), f"--model.encoder.model={toy_clip}"],
@@ -73,8 +73,9 @@ def test_torchrun_joins_two_nodes_that_share_the_encoding_but_no_cache(photos, t
     torch.testing.assert_close(*(torch.load(each / "last.ckpt")["head"]["tensors"] for each in (run, alone)))
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGKILL, -9), (signal.SIGTERM, 143)])
-def test_a_signal_ends_a_rank_that_waits_and_the_busy_rank_that_it_started(number, status, features, run):
+@pytest.mark.parametrize(("number", "statuses"), [(signal.SIGKILL, [-9]), (signal.SIGTERM, [143, -15])])
+def test_a_signal_ends_a_rank_that_waits_and_the_busy_rank_that_it_started(number, statuses, features, run):
+    """Rank 0 exits with 143 if it is waiting already, as it nearly always is, and else ends by the signal itself."""
     Path("busy.py").write_text(
         "import time, cl_lightning.tasks\n"
         "class Busy(cl_lightning.tasks.Mechanism):\n"
@@ -90,7 +91,8 @@ def test_a_signal_ends_a_rank_that_waits_and_the_busy_rank_that_it_started(numbe
     finally:
         process.send_signal(number)
     log = process.communicate(timeout=30)[1]  # which waits for all that hold the pipe
-    assert (process.returncode, "Traceback" in log, "interrupted" in log) == (status, False, number == signal.SIGTERM)
+    assert process.returncode in statuses
+    assert ("Traceback" in log, "interrupted" in log) == (False, number == signal.SIGTERM)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")

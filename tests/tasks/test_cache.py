@@ -47,9 +47,12 @@ def test_damage_costs_only_the_entries_that_it_hits(damage):
 
 
 def test_two_runs_fill_one_cache_at_once(toy_clip, tmp_path):
+    """Neither starts to encode until both have found the cache empty."""
     photos = toys.write_images(tmp_path / "photos", ["cat", "dog", "eel", "fox"], 50)
     commands = [toys.fit_arguments(photos, name, f"--model.encoder.model={toy_clip}") for name in ("a", "b", "warm")]
-    ended = [*processes.run_each(commands[:2], [{}, {}]), *processes.run(commands[2])]
+    both_have_read = ("cl_lightning.clip.table:_encode", 1, processes.CONTEXT.Barrier(2).wait)
+    ended = processes.run_each(commands[:2], [{}, {}], dict.fromkeys((0, 1), both_have_read))
+    ended += processes.run(commands[2])
     assert [(each.status, "Encoding" in each.err) for each in ended] == [(0, True), (0, True), (0, False)]
     a, b, warm = (toys.weights_of(Path(name)) for name in ("a", "b", "warm"))
     torch.testing.assert_close([a, b], [warm, warm], rtol=0, atol=0)
