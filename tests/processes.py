@@ -64,6 +64,10 @@ def _demand_equal_ranks(module):
     assert all(other == first for other in others), f"the ranks differ after task {module.task}"
 
 
+def demand_backend(name):
+    assert torch.distributed.get_backend() == name
+
+
 def _run(work, environment, cwd, logs, fault):
     os.chdir(cwd)
     os.environ.clear()

@@ -95,12 +95,29 @@ def test_a_signal_ends_a_rank_that_waits_and_the_busy_rank_that_it_started(numbe
     assert ("Traceback" in log, "interrupted" in log) == (False, number == signal.SIGTERM)
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
-def test_two_gpus_end_each_task_with_the_same_state(precision, photos, toy_clip):
-    clip = toys.fit_arguments(photos, "clip", f"--model.encoder.model={toy_clip}")
-    for command in (clip, toys.vim_arguments("vim", configs=["xder", "ewc", "inf_ssm"])):
-        processes.succeed([*command, "--trainer.accelerator=cuda", f"--trainer.precision={precision}"], ranks=2)
+def as_node(rank, ranks):
+    """A rank on each of several nodes, which are all this machine. NCCL lets ranks share a GPU only across hosts."""
+    placed = processes.as_torchrun(rank, ranks) | {"GROUP_RANK": rank, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
+    return placed | {"NCCL_HOSTID": f"node{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1}
+
+
+@pytest.mark.parametrize(("backbone", "precision"), [("clip", "32-true"), ("vim", "bf16-mixed")])
+@pytest.mark.parametrize("layout", ["one rank", "two ranks on one device", "two devices"])
+def test_ddp_fits_and_scores_on_the_devices_own_backend(layout, backbone, precision, photos, toy_clip, run, device):
+    """That is NCCL on CUDA, and gloo on the CPU. `processes` checks that all ranks end each task in the same state."""
+    if layout == "two devices" and device.type == "cuda" and torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA GPUs")
+    clip = toys.fit_arguments(photos, run, f"--model.encoder.model={toy_clip}")
+    vim = toys.vim_arguments(run, "--model.epochs=1", configs=["xder", "ewc", "inf_ssm"])
+    flags = [f"--trainer.accelerator={device.type}", f"--trainer.precision={precision}", "--trainer.strategy=ddp"]
+    ranks, launcher = 1 if layout == "one rank" else 2, processes.as_torchrun if layout == "two devices" else as_node
+    backend = partial(processes.demand_backend, "nccl" if device.type == "cuda" else "gloo")
+    faults = {0: ("cl_lightning.tasks:TaskModule.validation_step", 1, backend)}
+    processes.succeed([*(clip if backbone == "clip" else vim), *flags], ranks, launcher=launcher, faults=faults)
+    results = toys.results_of(run)
+    assert results["provenance"]["hardware"]["ranks"] == ranks
+    again = processes.succeed(["test", run, *flags], ranks, launcher=launcher, faults=faults)
+    assert f"Last {results['last']:.2f}   AA {results['aa']:.2f}   (on" in again[0].out
 
 
 def as_srun(rank, ranks):
