@@ -1,16 +1,20 @@
 """What the benchmarks share."""
 
+import platform
+import re
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
 
 def hardware(device: torch.device) -> str:
     """Name the machine, for the head of a table."""
-    with open("/proc/cpuinfo") as info:  # noqa: PTH123
-        cpu = next(line for line in info if "model name" in line).partition(":")[2].strip()
+    info = Path("/proc/cpuinfo")  # which only Linux has, and which names no model on ARM
+    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    cpu = model[1] if model else platform.machine()
     gpu = f"{torch.cuda.get_device_name(device)}, " if device.type == "cuda" else ""
     return f"{gpu}{cpu}, {torch.get_num_threads()} threads, PyTorch {torch.__version__}"
 

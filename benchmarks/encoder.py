@@ -46,12 +46,8 @@ def stock(visual, batches, device, autocast=False):
         return torch.cat([visual(batch.to(device, dtype, non_blocking=True)) for batch in batches]).float().cpu()
 
 
-def main(folder: Path, images: int = 96, device: str = "cpu", pretrained: str = "openai", rounds: int = 3):
-    """Print images a second, and the cosine to open_clip in float32."""
-    device = torch.device(device)
-    found = sorted(path for path in folder.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg", ".png"))
-    paths = found[:: max(len(found) // images, 1)][:images]
-    encoder = ClipEncoder(pretrained=pretrained)
+def from_files(encoder: ClipEncoder, paths: list[Path], device: torch.device, rounds: int) -> tuple[int, list[list]]:
+    """Return open_clip's best batch size, and each contender's name, images a second, speed-up and two cosines."""
     visual, tower = encoder.weights.load().visual.to(device), encoder.tower(device)
     all_bf16 = copy.deepcopy(visual).bfloat16()
     files, refs = Files(paths, visual), [FileImage(str(path)) for path in paths]
@@ -77,22 +73,37 @@ def main(folder: Path, images: int = 96, device: str = "cpu", pretrained: str = 
     exact = stock(visual, batches, device)
     cosines = {name: F.cosine_similarity(work(), exact) for name, work in contenders.items()}
     times = race(contenders, rounds)
-    rows = [
+    return batch, [
         [name, len(paths) / time, times[peer] / time, cosines[name].mean(), cosines[name].min()]
         for name, time in times.items()
     ]
+
+
+def towers_alone(encoder: ClipEncoder, batch: int, device: torch.device) -> list[list]:
+    """Decoding limits a large GPU. Return each contender's name and images a second without it."""
+    visual, tower = encoder.weights.load().visual.to(device), encoder.tower(device)
+    noise = [torch.randn(batch, 3, 224, 224, device=device)] * 10
+    pixels = torch.randint(256, (batch, 3, 224, 224), dtype=torch.uint8, device=device)
+    alone = {
+        "open_clip, bf16 autocast": partial(stock, visual, noise, device, autocast=True),
+        "open_clip, all bf16": partial(stock, copy.deepcopy(visual).bfloat16(), noise, device),
+        "cl-lightning": lambda: torch.cat([tower(pixels)["features"] for _ in range(10)]).cpu(),
+    }
+    return [[name, 10 * batch / time] for name, time in race(alone, 5).items()]
+
+
+def main(folder: Path, images: int = 96, device: str = "cpu", pretrained: str = "openai", rounds: int = 3):
+    """Print images a second, and the cosine to open_clip in float32."""
+    device, encoder = torch.device(device), ClipEncoder(pretrained=pretrained)
+    found = sorted(path for path in folder.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg", ".png"))
+    paths = found[:: max(len(found) // images, 1)][:images]
+    batch, rows = from_files(encoder, paths, device, rounds)
     print(f"{hardware(device)}, open_clip {open_clip.__version__} at batch {batch}, {len(paths)} images")
+    peer = "open_clip, bf16 autocast" if encoder.tower(device).dtype in HALF_TYPES else "open_clip, float32"
     headers = ["From files", "Images/s", f"× {peer}", "Mean cosine", "Lowest cosine"]
     print(tabulate(rows, headers, floatfmt=("", ".1f", ".2f", ".5f", ".5f")))
-
-    if device.type == "cuda":  # decoding limits a large GPU, so time the towers alone as well
-        pixels = torch.randint(256, (batch, 3, 224, 224), dtype=torch.uint8, device=device)
-        alone = {
-            "open_clip, bf16 autocast": partial(stock, visual, noise[batch] * 10, device, autocast=True),
-            "open_clip, all bf16": partial(stock, all_bf16, noise[batch] * 10, device),
-            "cl-lightning": lambda: torch.cat([tower(pixels)["features"] for _ in range(10)]).cpu(),
-        }
-        print(tabulate([[name, 10 * batch / time] for name, time in race(alone, 5).items()], ["Tower", "Images/s"]))
+    if device.type == "cuda":
+        print(tabulate(towers_alone(encoder, batch, device), ["Tower", "Images/s"]))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ from functools import partial
 import torch
 from common import hardware, race
 from jsonargparse import auto_cli
-from mambapy.mamba import MambaBlock
 from tabulate import tabulate
 
 from cl_lightning.vim.scan import mean_decay, selective_scan
@@ -24,22 +23,37 @@ def step(operation, tensors):
     return y, *torch.autograd.grad(y, tensors, torch.ones_like(y))
 
 
+def inputs(shape, device):
+    (batch, length, channels, states), normal = shape, partial(torch.randn, device=device)
+    u, B, C = (normal(batch, length, width) for width in (channels, states, states))
+    delta, A = normal(u.shape).sigmoid() / 10, -normal(channels, states).exp()
+    return [x.requires_grad_() for x in (u, delta, A, B, C, normal(channels))]
+
+
+def mambapy_scan(*tensors):
+    from mambapy.mamba import MambaBlock  # which gpu_timings.py does without
+
+    return MambaBlock.selective_scan(None, *tensors)
+
+
+def difference(found, expected):
+    """Return the largest difference between two lists of results, relative to each result's size."""
+    return torch.stack([(a - b).abs().max() / b.abs().max() for a, b in zip(found, expected, strict=True)]).max().item()
+
+
 def main(device: str = "cpu", rounds: int = 5):
-    """Print median milliseconds, and the largest difference between the two, relative to each result's size."""
+    """Print median milliseconds, and the largest difference between the two."""
     rows = []
     for shape in SHAPES[device]:
-        (batch, length, channels, states), normal = shape, partial(torch.randn, device=device)
-        u, B, C = (normal(batch, length, width) for width in (channels, states, states))
-        delta, A = normal(u.shape).sigmoid() / 10, -normal(channels, states).exp()
-        tensors = [x.requires_grad_() for x in (u, delta, A, B, C, normal(channels))]
+        tensors = inputs(shape, device)
         contenders = {
-            "theirs": partial(step, partial(MambaBlock.selective_scan, None), tensors),
+            "theirs": partial(step, mambapy_scan, tensors),
             "ours": partial(step, selective_scan, tensors),
             "forward": partial(selective_scan, *tensors),
             "decay": partial(step, mean_decay, tensors[1:3]),
         }
         theirs, ours, *_ = (work() for work in contenders.values())
-        error = max(((a - b).abs().max() / a.abs().max()).item() for a, b in zip(theirs, ours, strict=True))
+        error = difference(ours, theirs)
         ms = {name: 1000 * time for name, time in race(contenders, rounds).items()}
         rows.append([shape, ms["theirs"], ms["ours"], ms["theirs"] / ms["ours"], ms["forward"], ms["decay"], error])
     print(hardware(torch.device(device)))

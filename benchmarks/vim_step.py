@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from common import hardware, race
 from jsonargparse import auto_cli
-from mambapy.mamba import MambaBlock
+from scan import mambapy_scan
 from tabulate import tabulate
 
 from cl_lightning.callbacks.inf_ssm import subspace_drift
@@ -30,9 +30,9 @@ SHAPES = {  # batch, width, image size
 }
 
 
-def mambapy_scan(u, delta, A, B, C, D, reverse, softplus, bias):
+def their_scan(u, delta, A, B, C, D, reverse, softplus, bias):
     u, delta, B, C = (x.flip(1) if reverse else x for x in (u, F.softplus(delta + bias), B, C))
-    y = MambaBlock.selective_scan(None, u, delta, A, B, C, D)
+    y = mambapy_scan(u, delta, A, B, C, D)
     return y.flip(1) if reverse else y
 
 
@@ -43,21 +43,23 @@ class Training:
         self.optimizer = torch.optim.AdamW(self.student.parameters(), 1e-5, fused=True)
         self.images, self.labels = torch.randn(batch, 3, size, size).to(device), torch.arange(batch).to(device) % 100
 
-    def ours(self, with_teacher=False, with_poles=False, kind=None):
-        output = self.student(self.images)
-        loss = F.cross_entropy(output.logits, self.labels)
-        if with_teacher:
-            old = self.teacher(self.images).systems
-        if with_poles:
-            observe(old)
-        if kind:
-            loss = loss + subspace_drift(old, output.systems, kind).mean()
+    def ours(self, with_teacher=False, with_poles=False, kind=None, in_bf16=False):
+        with torch.autocast(self.images.device.type, torch.bfloat16, enabled=in_bf16):
+            output = self.student(self.images)
+            loss = F.cross_entropy(output.logits, self.labels)
+            if with_teacher:
+                old = self.teacher(self.images).systems
+            if with_poles:
+                observe(old)
+            if kind:
+                loss = loss + subspace_drift(old, output.systems, kind).mean()
         loss.backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
+        return loss.detach()
 
     def theirs(self):
-        with patch.multiple(network, selective_scan=mambapy_scan, causal_conv=plain.conv):
+        with patch.multiple(network, selective_scan=their_scan, causal_conv=plain.conv):
             self.ours()
 
 
