@@ -10,6 +10,16 @@ settings.register_profile("quick", max_examples=30, derandomize=True, deadline=N
 settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", help="run only the tests whose fixture `device` is this one, such as cuda")
+
+
+def pytest_collection_modifyitems(config, items):
+    if chosen := config.getoption("--device"):
+        parametrised = [item for item in items if hasattr(item, "callspec")]
+        items[:] = [item for item in parametrised if item.callspec.params.get("device") == chosen]
+
+
 @pytest.fixture(autouse=True)
 def _own_folders(tmp_path, tmp_path_factory, monkeypatch):
     """Give each test an empty cache and working folder, a seed, and no earlier test's choice of a scan."""
