@@ -45,7 +45,8 @@ def test_499_images_are_scored_once_each(ranks, tmp_path, run):
     assert ["Saved in" in each.out or bool(each.err) for each in ended] == [True] + [False] * (ranks - 1)
     assert len([*run.glob("events*")]) == 1
     again = processes.succeed(["test", run, "--trainer.accelerator=cpu"], ranks)
-    assert f"Last {results['last']:.2f}   AA {results['aa']:.2f}   (on 499 test images" in again[0].out
+    assert f"Last {results['last']:.2f}   AA {results['aa']:.2f}\n" in again[0].out
+    assert "on 499 test images" in again[0].out
 
 
 def test_torchrun_joins_two_nodes_that_share_the_encoding_but_no_cache(photos, toy_clip, run, tmp_path):
@@ -117,7 +118,7 @@ def test_ddp_fits_and_scores_on_the_devices_own_backend(layout, backbone, precis
     results = toys.results_of(run)
     assert results["provenance"]["hardware"]["ranks"] == ranks
     again = processes.succeed(["test", run, *flags], ranks, launcher=launcher, faults=faults)
-    assert f"Last {results['last']:.2f}   AA {results['aa']:.2f}   (on" in again[0].out
+    assert f"Last {results['last']:.2f}   AA {results['aa']:.2f}\n" in again[0].out
 
 
 def as_srun(rank, ranks):
