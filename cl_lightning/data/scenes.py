@@ -1,7 +1,7 @@
 """Groups near-identical images into scenes: the frames of a burst, and resized or recompressed copies.
 
 The coarse layout of each thumbnail proposes a few neighbours. A neighbour is the same scene if the two thumbnails' fine
-detail agrees once they are aligned. docs/data.md has the measured error rates.
+detail agrees once they are aligned. docs/duplicates.md has the measured error rates.
 """
 
 from collections.abc import Iterator
