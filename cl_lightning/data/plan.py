@@ -133,9 +133,8 @@ class DataPlan(LightningDataModule):
             train, test = hold_out(train, self.test_share, learnt_scenes)
         return replace(source, train=cap(train, self.images_per_class), test=cap(test, self.images_per_class))
 
-    def _screened(self, source: Source) -> tuple[Source, Tensor, Findings]:
+    def _screened(self, source: Source, ranks: Ranks) -> tuple[Source, Tensor, Findings]:
         """Read the images, leave out those that must not count, and split and cap the rest."""
-        ranks = Ranks.of(self.trainer)
         if self.images_per_class and not len(self.learnt_before):  # a quick run reads no more than it uses
             source = self._split(source)
         if self._stage == "test" and not (self.screens_images or len(self.learnt_before)):
@@ -152,9 +151,10 @@ class DataPlan(LightningDataModule):
         )
         return self._split(source, learnt_scenes), learnt_scenes, findings
 
-    def read(self) -> Source:
+    def read(self, ranks: Ranks) -> tuple[Source, Findings]:
         """Return the data, screened, split and capped, with its classes in natural order."""
-        return self._screened(self._list())[0]
+        source, _, findings = self._screened(self._list(), ranks)
+        return source, findings
 
     def _plan(self, classes: list[str], stage: str) -> tuple[list[int | None], Scenario]:
         """Return the data's label of each class in learning order, and the tasks."""
@@ -194,7 +194,7 @@ class DataPlan(LightningDataModule):
 
     @cached_property
     def splits(self) -> Splits:
-        source, learnt_scenes, findings = self._screened(self._listed)
+        source, learnt_scenes, findings = self._screened(self._listed, Ranks.of(self.trainer))
         train, scored = source.train, cast(Samples, source.test)
         if self.validation_share:
             train, scored = hold_out(train, self.validation_share, learnt_scenes)

@@ -4,6 +4,7 @@ from tabulate import tabulate
 
 from cl_lightning.callbacks.task_metrics import TaskMetrics
 from cl_lightning.data import TaskDataModule
+from cl_lightning.data.duplicates import Findings
 from cl_lightning.errors import some
 from cl_lightning.runs.results import Results, coverage
 from cl_lightning.tasks.scores import NAMES, seen_accuracy
@@ -42,9 +43,8 @@ def additions(results: Results, data: TaskDataModule) -> str:
     return "\n".join(lines)
 
 
-def findings(data: TaskDataModule) -> list[str]:
+def findings(found: Findings) -> list[str]:
     """Say which images did not count, or would not have outside a benchmark."""
-    found = data.splits.findings
     copies, repeats, torn = found.copies, found.test_repeats, len(found.in_two_classes)
     lines = {
         f"Passed over {found.learnt_before:,} images that the model had learnt already.": found.learnt_before,
@@ -74,7 +74,7 @@ def caveats(results: Results, data: TaskDataModule) -> list[str]:
             lines[0] += " The saved model has since learnt from those images too."
         else:
             lines[0] += " To learn from those too, pass --data.test_share null."
-    lines += findings(data)
+    lines += findings(data.splits.findings)
     if provenance.get("inner_tokens") == []:
         lines.append("The deep head ran on the final features alone. With inner tokens it is more accurate.")
     if unscored := [name for label, name in enumerate(results["classes"]) if label not in scored]:

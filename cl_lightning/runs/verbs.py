@@ -121,7 +121,9 @@ def test(run: Path, flags: Sequence[str], weights: Path | None = None) -> TaskMe
         ranks.demand_same(f"{path}", reported)
         trainer.test(experiment.model, datamodule=data, ckpt_path=path, verbose=False)
     if trainer.is_global_zero:
-        print(summaries.comparison(metrics, reported, data, is_own), *summaries.findings(data), sep="\n")
+        print(
+            summaries.comparison(metrics, reported, data, is_own), *summaries.findings(data.splits.findings), sep="\n"
+        )
         if is_own and reported["provenance"].get("learnt_scored_images"):
             print("The model has learnt from these images since, which flatters it. Pass others as --data.root.")
     return metrics
@@ -137,7 +139,7 @@ def encode(settings: config.Settings, out: Path, flags: Sequence[str], weights: 
         if ranks.rank == 0:
             stack.enter_context(claiming(out, "--out"))
         refuse_overwriting(out)
-        source = (data := experiment.datamodule).read()
+        source, found = (data := experiment.datamodule).read(ranks)
         if source.origin:
             raise InputError(f"{source.origin.folder} holds features, not images.")
         if not source.train or not source.test:
@@ -153,3 +155,5 @@ def encode(settings: config.Settings, out: Path, flags: Sequence[str], weights: 
             splits = [source.train, source.test]
             write_features(out, source.classes, splits, table, replace(origin, widths=widths, depth=depth))
             print(f"Wrote the features of {len(splits[0]):,} training and {len(splits[1]):,} test images to {out}")
+            for line in summaries.findings(found):
+                print(line)

@@ -104,10 +104,9 @@ class Samples:
         return Samples(labels, ids, items, keys if len(keys) == len(items) else (), scenes)
 
     def keyed(self, ranks: Ranks = ALONE) -> "Samples":
-        if self.keys:
-            return self
+        """Read the items' keys, unless they are there. Either way, all ranks must have listed the same images."""
         ranks.demand_same("images", hashlib.sha256((self.ids ^ self.labels).numpy().tobytes()).digest())
-        return replace(self, keys=content_keys(self.items, ranks))
+        return self if self.keys else replace(self, keys=content_keys(self.items, ranks))
 
     def features(self) -> Tensor:
         """Read items that stand for features."""

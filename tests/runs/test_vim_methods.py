@@ -24,4 +24,4 @@ def test_each_method_learns_its_own_weights_and_states_its_exemplars(tmp_path):
 def test_a_finished_run_is_scored_again(method, run, capsys):
     results = toys.fit_vim(run, configs=[method])
     main(["test", str(run)])
-    assert f"Last {results['last']:.2f}   AA {results['aa']:.2f}   (on" in capsys.readouterr().out
+    assert f"Last {results['last']:.2f}   AA {results['aa']:.2f}\n" in capsys.readouterr().out

@@ -122,7 +122,10 @@ def test_a_run_starts_from_a_file_of_another_image_size_and_is_scored_without_it
     assert results["provenance"]["weights"].keys() == {"model", "pretrained", "sha256"}
     Path("vim.safetensors").unlink()
     main(["test", str(run)])
-    assert f"Last {results['last']:.2f}   AA {results['aa']:.2f}   (on 50" in capsys.readouterr().out
+    assert (
+        f"Last {results['last']:.2f}   AA {results['aa']:.2f}\nLast is {results['last']:.2f} % on 50"
+        in capsys.readouterr().out
+    )
     with pytest.raises(SystemExit, match="another 'model'"):
         main(["test", str(run), "--model.width=16"])
 
