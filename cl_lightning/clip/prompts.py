@@ -39,7 +39,7 @@ def prompt_names(classes: Sequence[str], task_sizes: Sequence[int]) -> list[str]
         tidied = [_tidied(name, is_list_numbered=numbered > max(1, (len(names) + size) / 2)) for name in new]
         uses = Counter(words.casefold() for words in tidied)
         for name, words in zip(new, tidied, strict=True):
-            choices = (words, as_written(name)) if uses[words.casefold()] == 1 else (as_written(name),)
-            names.append(next((each for each in choices if each.casefold() not in taken), name))
+            is_distinct = uses[words.casefold()] == 1 and words.casefold() not in taken
+            names.append(words if is_distinct else as_written(name))
         taken |= {*uses, *(words.casefold() for words in names[len(names) - size :])}
     return names

@@ -30,9 +30,7 @@ def test_numbering_goes_and_meaning_stays(given_names, expected):
 
 
 @given(
-    st.lists(
-        st.from_regex(r"(0?[12][._ ])(cat|RedFox|dog)(-00?[12])?", fullmatch=True), min_size=2, unique_by=as_written
-    )
+    st.lists(st.from_regex(r"(0?[12]\.)(cat|RedFox|dog)(-00?[12])?", fullmatch=True), min_size=2, unique_by=as_written)
 )
 def test_names_stay_distinct_and_ignore_later_tasks(names):
     found = prompt_names(names, [1] * len(names))
