@@ -18,6 +18,7 @@ PATHS = ("path", "filepath", "imagepath", "imgpath", "filename", "file", "imagen
 LABELS = ("label", "labelname", "classname", "class", "category", "finelabel", "target", "classid")
 SPLITS = ("split", "subset", "set", "dataset")
 NO_LABELS = ("text", "caption", "description", "prompt", "additionalfeature", *SPLITS)
+MISSING = ("NaN", "nan", "N/A", "n/a", "#N/A")  # as pandas, spreadsheets and people write no label
 DELIMITERS = ",;\t|"
 LINES_ABOVE_HEADER = 20
 Line = tuple[int, list[str]]  # its number, and its cells
@@ -116,7 +117,7 @@ def _labels(header: Sequence[str], body: Sequence[Line], others: Sequence[int], 
         named = others[0]
     if named is None:
         raise NoLabelsError(f"{path} needs a column `label`, but has {some(header, 10)}.")
-    labels = [cells[named] for _, cells in body]
+    labels = ["" if cells[named] in MISSING else cells[named] for _, cells in body]
     if all(re.fullmatch(r"(\d+([.,]0+)?|\d(\.\d+)?[eE]\+?0\d)?", label) for label in labels):
         return [*map(_whole_number, labels)]
     return labels

@@ -75,7 +75,7 @@ def test_flat_splits_take_their_labels_from_their_tables(name):
 
 
 def test_a_number_is_one_class_however_it_is_written():
-    write({"labels.csv": "path;label\n0.jpg;7.0\n1.jpg;7,00\n2.jpg;7.0E+00\n3.jpg;007\n"}, "img")
+    write({"labels.csv": "path;label\n0.jpg;7.0\n1.jpg;7,00\n2.jpg;7.0E+00\n3.jpg;007\n4.jpg;#N/A\n"}, "img")
     assert read_source(Path("data"), None).classes == ["007", "7"]
 
 
