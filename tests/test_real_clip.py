@@ -15,6 +15,7 @@ from cl_lightning.clip.tower import build_tower
 from cl_lightning.data import TaskDataModule
 from cl_lightning.data.images import FileImage
 from cl_lightning.errors import InputError
+from cl_lightning.tasks.ranks import ALONE
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -58,7 +59,9 @@ def test_the_demo_learns_the_digits(run):
 
 
 def test_cifar_images_encode_to_the_reference_features(shared, device):
-    test = TaskDataModule(shared / "data" / "cifar100-sample", "cifar100").read().test[torch.arange(0, 1000, 125)]
+    test = (
+        TaskDataModule(shared / "data" / "cifar100-sample", "cifar100").read(ALONE)[0].test[torch.arange(0, 1000, 125)]
+    )
     found = ClipEncoder().encode_images(test.items, device)["features"]
     reference = load_file(shared / "data" / "cifar100-clip" / "test.safetensors")
     cosines, nearest = (F.normalize(found) @ F.normalize(reference["features"].float()).T).max(1)

@@ -68,7 +68,7 @@ def mismatch(first: Tensor, second: Tensor) -> Tensor:
     target /= _inner(target).norm(dim=1).clamp(min=1)[:, None, None]
     slopes = torch.gradient(target, spacing=2 / SIDE, dim=(2, 1))
     jacobian = _inner(torch.stack([slope * _GRID[..., k] for slope in slopes for k in range(3)], dim=1))
-    inverse = torch.linalg.solve(jacobian @ jacobian.mT + 0.05 * torch.eye(6), jacobian)
+    inverse = torch.linalg.inv(jacobian @ jacobian.mT + 0.05 * torch.eye(6)) @ jacobian  # `solve` is far slower
     maps, wanted = torch.eye(2, 3).repeat(len(first), 1, 1), _unit(_band(first, 1, 5))
     for _ in range(4):
         maps -= (inverse @ (_unit(_warped(moving, maps)) - wanted)[..., None]).view(-1, 2, 3)
