@@ -56,7 +56,7 @@ def _thumbnails(samples: Samples, ranks: Ranks) -> tuple[Tensor, list[str]]:
                 cache.put([keys[row]], each[None])
     whole, blank = ranks.merged(found), np.zeros((SIDE, SIDE), np.uint8)
     pixels = np.array([blank if isinstance(each, Fault) else each for each in whole]).reshape(-1, SIDE, SIDE)
-    return torch.from_numpy(pixels), [each if isinstance(each, Fault) else "" for each in whole]
+    return torch.from_numpy(pixels), [str(each) if isinstance(each, Fault) else "" for each in whole]
 
 
 def _numbered(keys: Iterable[Hashable]) -> Tensor:
