@@ -20,7 +20,9 @@ SIDE, BORDER = 32, 2  # of a thumbnail, and what a shift may move out of it
 FREQUENCIES = 8  # of the layout, along each axis
 NEIGHBOURS, LEAST_LIKENESS = 3, 0.6  # of an image's candidates, by the cosine of their layouts
 MOST_MISMATCH = 0.06  # of one scene's detail
-RIVAL_FACTOR, RIVALS = 3, 4096  # an image of another class, out of this many, must mismatch this many times as much
+RIVALS = 4096  # the images among which those of other classes are compared with a pair
+RIVAL_RANK = 4  # of the one that counts. The few that are nearer may be mislabelled copies.
+RIVAL_FACTOR = 3  # by which it must mismatch more than the pair does
 LEAF, TREES = 2048, 8  # images that are compared all with all, and how often a larger class is dealt into such leaves
 AT_ONCE = 256
 
@@ -109,9 +111,8 @@ def _confirmed(pairs: Tensor, thumbnails: Tensor, vectors: Tensor, labels: Tenso
     if not len(pairs):
         return pairs
     first, sample = pairs[:, 0], torch.arange(0, len(labels), 1 + len(labels) // RIVALS)
-    likeness, nearest = (
-        (vectors[first] @ vectors[sample].T).masked_fill_(labels[first, None] == labels[sample], 0).max(1)
-    )
+    others = (vectors[first] @ vectors[sample].T).masked_fill_(labels[first, None] == labels[sample], 0)
+    likeness, nearest = (each[:, -1] for each in others.topk(min(RIVAL_RANK, len(sample))))
     rival = mismatch(thumbnails[first], thumbnails[sample[nearest]])
     return pairs[(likeness < LEAST_LIKENESS) | (rival > RIVAL_FACTOR * own)]
 

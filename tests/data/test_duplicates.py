@@ -168,6 +168,14 @@ def test_a_fixed_camera_does_not_make_a_class_one_scene():
     assert ready("parts").scored.labels.bincount(minlength=2).min() >= 3
 
 
+def test_a_mislabelled_copy_does_not_hide_the_others():
+    write("photos", range(30), variants=3)
+    for n in range(30):
+        save(picture(n).resize((80, 80)), "photos/misc", f"{100 + n}_0.png")
+    data = ready("photos")
+    assert not {*numbers_in(data.train)} & {*numbers_in(data.scored)}
+
+
 def test_a_class_of_one_scene_is_learnt_and_not_scored(toy_clip, capsys):
     write("photos", [0], variants=4)
     write("photos", range(1, 11, 2))
@@ -235,3 +243,4 @@ def test_unreadable_images_can_be_skipped_and_are_listed(flags, toy_clip, caplog
     provenance = toys.fit_folder("photos", "run", toy_clip, "--data.skip_unreadable=true", *flags)["provenance"]
     assert provenance["split_hash"] == clean["provenance"]["split_hash"]
     assert [line in caplog.text for line in provenance["duplicates"]["unreadable"]] == [True, True]
+    assert verbs.test(Path("run"), []).counts == clean["test_counts"]
