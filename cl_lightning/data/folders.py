@@ -17,6 +17,7 @@ from cl_lightning.tasks.samples import Samples
 log = logging.getLogger(__name__)
 
 LITTER = {"__MACOSX", "Thumbs.db", "desktop.ini", "@eaDir", "Icon\r"}
+REPORTS = (".html", ".md", ".csv", ".tex")
 OUTPUT_MARKS = (".lock", "last.ckpt", "model.json")  # of a run, a features folder or an export
 
 
@@ -39,6 +40,7 @@ def _is_output(folder: Path) -> bool:
         for entry in entries:
             if entry.name.lower().endswith(SUFFIXES):
                 return False
+            has_output = has_output or entry.name.endswith(REPORTS)
             has_output = has_output or (entry.is_dir(follow_symlinks=False) and _is_output(Path(entry)))
     return has_output and not any(images_below(folder, []))
 
@@ -132,8 +134,8 @@ def _find_splits(root: Path) -> tuple[Path | None, Path | None]:
     # A class may be called "train", as in CIFAR-100. A split holds class folders, so it has to have subfolders.
     by_length = sorted(named, key=lambda path: len(path.name), reverse=True)  # so `train` wins over `train_extra`
     splits = {named[path]: path for path in by_length if _subfolders(path)}
-    kinds = set(named.values())
-    if not splits and "train" in kinds and len(kinds) > 1 and (len(named) == len(top) or len(kinds) > 2):
+    kinds, exact = set(named.values()), [path for path, split in named.items() if path.name.lower() == split]
+    if not splits and "train" in kinds and len(kinds) > 1 and (len(named) == len(top) or len(exact) > 2):
         raise InputError(
             f"{root} has the splits {some(path.name for path in named)}, but no labels. Sort each split's images "
             "into one folder a class, or add a table with the columns `path` and `label`."

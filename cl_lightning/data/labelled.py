@@ -1,27 +1,29 @@
 """Images whose classes stand in tables: one as `--data.root`, or those that lie beside the images."""
 
 import logging
+import os
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path, PureWindowsPath
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
 from cl_lightning.data.folders import has_class_folders, images_below, read_folders, split_folders, warn_of
 from cl_lightning.data.images import FileImage
 from cl_lightning.data.source import TEST_NAMES, Source, canonical, ids_of, split_named_in
-from cl_lightning.data.table import NoLabelsError, Row, read_table
+from cl_lightning.data.table import NoLabelsError, Row, Table, read_table
 from cl_lightning.errors import InputError, some
 from cl_lightning.tasks.samples import Samples
 
 log = logging.getLogger(__name__)
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
-# Those of Hugging Face, Roboflow and Tiny-ImageNet, which are there to be read.
-STANDARD_TABLES = ("metadata.csv", "metadata.jsonl", "_classes.csv", "val_annotations.txt")
+TINY_IMAGENET = "val_annotations.txt"
+STANDARD_TABLES = ("metadata.csv", "metadata.jsonl", "_classes.csv", TINY_IMAGENET)  # Hugging Face's and Roboflow's
 
 
 class Entry(NamedTuple):
@@ -56,7 +58,8 @@ class _Finder:
 
     def __call__(self, row: Row, split: str | None) -> Path | None:
         typed = PureWindowsPath(row.path)  # which takes either kind of slash
-        if (file := self.table.parent / Path(typed.as_posix()).expanduser()).is_file():
+        file = self.table.parent / os.path.expanduser(typed.as_posix())  # noqa: PTH111  # pathlib raises on `~1.jpg`
+        if os.path.isfile(file):  # noqa: PTH113  # and on a cell that is too long for a path
             return file
         matches = sorted(self._matches(typed))
         in_split = [parts for parts in matches if split and split_named_in(parts[0]) == split]
@@ -68,23 +71,32 @@ class _Finder:
         return self.table.parent.joinpath(*matches[0]) if matches else None
 
 
-def _entries(table: Path, rows: Sequence[Row], split: str | None) -> list[Entry]:
+def _split_in_path(parts: Sequence[str], label: str) -> tuple[str | None, Sequence[str]]:
+    """Return the split that a folder of the path names, and the path from there on."""
+    for place, part in enumerate(parts[:-1]):
+        if part != label and (split := split_named_in(part)):
+            return split, parts[place + 1 :]
+    return None, parts
+
+
+def _entries(table: Table, split: str | None) -> list[Entry]:
     """An image's split is its row's, else the table's `split`, else that of the folder that it lies in."""
-    find, entries, missing = _Finder(table), [], []
-    for row in rows:
-        if not row.label:
-            continue
-        if not (file := find(row, row.split or split)):
-            missing.append(row)
-            continue
-        parts = file.relative_to(table.parent).parts if file.is_relative_to(table.parent) else file.parts
-        is_in_split = len(parts) > 1 and parts[0] != row.label and split_named_in(parts[0])
-        its_split = row.split or split or (split_named_in(parts[0]) if is_in_split else None)
-        entries.append(Entry(file, row.label, its_split, "/".join(parts[1:] if is_in_split else parts)))
-    if missing:
-        names = some(row.path for row in missing)
-        raise InputError(f"{table} lists images that are not there, from line {missing[0].line} on: {names}.")
-    return entries
+    find, folder = _Finder(table.path), table.path.parent
+    files = {row: find(row, row.split or split) for row in table.rows if row.label}
+    if missing := [row for row, file in files.items() if not file]:
+        names = some(row.path[:200] for row in missing)
+        raise InputError(f"{table.path} lists images that are not there, from line {missing[0].line} on: {names}.")
+    entries, by_path = [], []
+    for row, file in cast(dict[Row, Path], files).items():
+        is_inside = file.is_relative_to(folder)
+        its_split, parts = (
+            _split_in_path(file.relative_to(folder).parts, row.label) if is_inside else (None, file.parts)
+        )
+        entries.append(Entry(file, row.label, row.split or split, "/".join(parts)))
+        by_path.append(its_split)
+    if None in by_path or "train" not in by_path:  # a class's folder may be called "test tube"
+        return entries
+    return [entry._replace(split=entry.split or each) for entry, each in zip(entries, by_path, strict=True)]
 
 
 def _repeats_the_folders(entries: Sequence[Entry]) -> bool:
@@ -108,31 +120,66 @@ def _tables_in(folder: Path) -> list[Path]:
     return [path for path in tables if not path.name.startswith(".") and "submission" not in path.name.lower()]
 
 
-def find_labels(root: Path) -> list[Entry]:
-    """Read the tables in `root` and in its splits' folders.
+def _split_of_table(path: Path) -> str | None:
+    """`train_val.csv` is for training, and `train_test_split.csv` holds both splits."""
+    named = {split_named_in(word) for word in re.split(r"[\W_]+", path.stem)}
+    if "train" in named:
+        return None if "test" in named else "train"
+    return split_named_in(path.stem)
 
-    Beside class folders, a table counts only if it is a standard one with names, or if the folders are no classes.
-    """
-    certain: list[Entry] = []
-    doubtful: list[Entry] = []
-    has_folders = has_class_folders(root)
+
+def _candidates(root: Path, has_folders: bool) -> list[tuple[Table, str | None]]:
+    """Return the tables that hold labels, each with the split that its folder or its name says."""
+    found = []
     for folder, split in {root: None, **split_folders(root)}.items():
-        for table in _tables_in(folder):
-            is_standard = table.name in STANDARD_TABLES
+        for path in _tables_in(folder):
             try:
-                found = _entries(table, read_table(table, allow_predictions=False), split or split_named_in(table.stem))
+                table = read_table(path)
             except NoLabelsError:
                 continue
             except InputError:
-                if is_standard or not has_folders:
-                    raise
-                log.warning("The class folders give the labels. To use %s instead, pass it as --data.root.", table)
-                continue
-            if not has_folders or (is_standard and not all(entry.label.isdecimal() for entry in found)):
-                certain += found
-            elif not _repeats_the_folders(found):
-                doubtful += found
-    return certain + doubtful if _covers_its_folders(doubtful, root) else certain
+                if has_folders and path.name not in STANDARD_TABLES:  # a file that is about something else
+                    continue
+                raise
+            if "probability" not in table.header:  # the output of `predict`
+                found.append((table, split or _split_of_table(path)))
+    sure = [(table, split) for table, split in found if not table.is_guess or table.path.name == TINY_IMAGENET]
+    found = sure if sure or has_folders else found
+    return [each for each in found if each[1]] if any(split == "train" for _, split in found) else found
+
+
+def _beside_class_folders(table: Table, split: str | None, root: Path) -> list[Entry]:
+    """Return a table's entries if it says more than the folders do, and is plainly meant to."""
+    if table.path.name in STANDARD_TABLES:
+        entries = _entries(table, split)
+        return [] if all(each.label.isdecimal() for each in entries) and _repeats_the_folders(entries) else entries
+    try:
+        entries = _entries(table, split)
+    except InputError:  # it is about other images
+        return []
+    if _repeats_the_folders(entries) or not _covers_its_folders(entries, root):
+        return []
+    if split not in TEST_NAMES:
+        raise InputError(
+            f"{root} is ambiguous: {table.path.name} gives other labels than its folders do. To learn those, pass "
+            "that table as --data.root. To learn the folders, move it away."
+        )
+    return entries
+
+
+def find_labels(root: Path) -> list[Entry]:
+    """Read the tables in `root` and in its splits' folders: one for each split, or one for all."""
+    has_folders, entries, used = has_class_folders(root), [], dict[str | None, Path]()
+    for table, split in _candidates(root, has_folders):
+        if found := _beside_class_folders(table, split, root) if has_folders else _entries(table, split):
+            if (other := used.setdefault(split, table.path)) != table.path:
+                raise InputError(
+                    f"Both {other} and {table.path} hold labels. Pass one as --data.root, or move one away."
+                )
+            entries += found
+    if used:
+        log.info("The labels come from %s.", some(map(str, used.values())))
+    return entries
 
 
 def _samples(entries: Sequence[Entry], classes: list[str]) -> Samples:
@@ -171,10 +218,10 @@ def read_labelled_folder(root: Path, entries: list[Entry]) -> Source:
     return _source(entries, root)
 
 
-def read_labels(table: Path) -> Source:
+def read_labels(path: Path) -> Source:
     """Read the images that one table lists."""
-    rows = read_table(table)
-    warn_of([row.path for row in rows if not row.label], f"for want of a label in {table}")
-    if not (entries := _entries(table, rows, None)):
-        raise InputError(f"{table} lists no image with a label.")
-    return _source(entries, table)
+    table = read_table(path)
+    warn_of([row.path for row in table.rows if not row.label], f"for want of a label in {path}")
+    if not (entries := _entries(table, None)):
+        raise InputError(f"{path} lists no image with a label.")
+    return _source(entries, path)

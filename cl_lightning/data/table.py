@@ -17,7 +17,7 @@ from cl_lightning.files import read_text
 PATHS = ("path", "filepath", "imagepath", "imgpath", "filename", "file", "imagename", "image", "img", "imageid", "id")
 LABELS = ("label", "labelname", "classname", "class", "category", "finelabel", "target", "classid")
 SPLITS = ("split", "subset", "set", "dataset")
-NO_LABELS = ("text", "caption", "description", "prompt", "additionalfeature", *SPLITS)
+NO_LABELS = ("text", "caption", "description", "prompt", "fold", "kfold", *SPLITS)
 MISSING = ("NaN", "nan", "N/A", "n/a", "#N/A")  # as pandas, spreadsheets and people write no label
 DELIMITERS = ",;\t|"
 LINES_ABOVE_HEADER = 20
@@ -33,6 +33,13 @@ class Row(NamedTuple):
     path: str
     label: str  # empty for an image that has none
     split: str | None
+
+
+class Table(NamedTuple):
+    path: Path
+    rows: list[Row]
+    header: list[str]
+    is_guess: bool  # whether the labels are just the only other column, whatever it is called
 
 
 def _column(header: Sequence[str], names: Sequence[str]) -> int | None:
@@ -55,7 +62,8 @@ def _json_lines(path: Path) -> list[Line]:
         with blame(f"{path}, line {number} is no JSON object", ValueError, TypeError):
             if text:
                 records[number] = {**json.loads(text)}
-    header = list(dict.fromkeys(key for record in records.values() for key in record))
+    keys = (key for record in records.values() for key, value in record.items() if not isinstance(value, dict))
+    header = list(dict.fromkeys(keys))
     if (label := _column(header, LABELS)) is not None:
         for number, record in records.items():
             if isinstance(labels := record.get(header[label]), list):
@@ -106,41 +114,43 @@ def _whole_number(label: str) -> str:
     return label if not label or (label.isdecimal() and label.isascii()) else f"{float(label.replace(',', '.')):.15g}"
 
 
-def _labels(header: Sequence[str], body: Sequence[Line], others: Sequence[int], path: Path) -> list[str]:
-    """Take the column that is named as labels are, or one column of 0 and 1 for each class, or the only one left."""
+def _labels(header: Sequence[str], body: Sequence[Line], others: Sequence[int], path: Path) -> tuple[list[str], bool]:
+    """Take the column that is named as labels are, or one of 0 and 1 for each class, or guess the only one left."""
     named = _column(header, LABELS)
     binary = [n for n in others if all(cells[n] in ("", "0", "1", "0.0", "1.0") for _, cells in body)]
     if path.name == "_classes.csv" or (named is None and len(others) > 1 and binary == others):
         classes = [n for n in binary if header[n] != "Unlabeled"]  # Roboflow's name for no class
-        return [_only([header[n] for n in classes if cells[n].startswith("1")], path, number) for number, cells in body]
-    if named is None and len(others) == 1 and _column([header[others[0]]], NO_LABELS) is None:
+        marked = ((number, [header[n] for n in classes if cells[n].startswith("1")]) for number, cells in body)
+        return [_only(names, path, number) for number, names in marked], False
+    is_guess = named is None
+    if is_guess and len(others) == 1 and _column([header[others[0]]], NO_LABELS) is None:
         named = others[0]
     if named is None:
         raise NoLabelsError(f"{path} needs a column `label`, but has {some(header, 10)}.")
     labels = ["" if cells[named] in MISSING else cells[named] for _, cells in body]
     if all(re.fullmatch(r"(\d+([.,]0+)?|\d(\.\d+)?[eE]\+?0\d)?", label) for label in labels):
-        return [*map(_whole_number, labels)]
-    return labels
+        labels = [*map(_whole_number, labels)]
+    return labels, is_guess
 
 
-def read_table(path: Path, allow_predictions: bool = True) -> list[Row]:
+def read_table(path: Path) -> Table:
     """Read a CSV, TSV or JSON Lines file. Without a header, paths come first and labels second."""
     (number, header), *body = _json_lines(path) if path.suffix.lower() == ".jsonl" else _csv_lines(path)
-    if any(map(_names_an_image, header)):
+    if lacks_header := any(map(_names_an_image, header)):
         body, names = [(number, header), *body], ["path", "label"][:: 1 if _names_an_image(header[0]) else -1]
         header = names + ["split" if split_named_in(cell) else "" for cell in header[2:]]
-    if "probability" in header and not allow_predictions:
-        raise NoLabelsError(f"{path} holds predictions.")
     for number, cells in body:
         if any(cells[len(header) :]):
             raise InputError(f"{path}, line {number} has more cells than the header. Quote names that have a comma.")
     body = [(number, cells + [""] * (len(header) - len(cells))) for number, cells in body if cells != header]
     place, split = _path_column(header, body, path), _column(header, SPLITS)
+    if split is not None and _column(header, ["split"]) is None and not any(split_named_in(x[split]) for _, x in body):
+        split = None  # such as a column `dataset` that names the images' source
     others = [n for n, name in enumerate(header) if name and n not in (place, split)]
-    rows = []
-    for (number, cells), label in zip(body, _labels(header, body, others, path), strict=True):
+    rows, (labels, is_guess) = [], _labels(header, body, others, path)
+    for (number, cells), label in zip(body, labels, strict=True):
         its_split = None if split is None else split_named_in(cells[split])
         if split is not None and not its_split:
             raise InputError(f"{path}, line {number}: {header[split]} must be train or test, not {cells[split]!r}.")
         rows.append(Row(number, cells[place], label, its_split))
-    return rows
+    return Table(path, rows, header, is_guess or lacks_header)

@@ -138,7 +138,7 @@ def test_the_working_folder_can_be_the_root_of_its_own_runs_and_exports(toy_clip
     main(fit)
     (run,) = Path("runs").iterdir()
     main(["export", str(run), "--out=model"])
-    main(["report", "runs", "--out=runs/all.csv"])
+    main(["report", "runs", "--out=reports/all.csv"])
     main([*fit, "--run_dir=second"])
     assert toys.results_of(run)["classes"] == toys.results_of(Path("second"))["classes"] == ["cat", "dog"]
     toys.write_images(Path(), ["runs"], 3, seed=1)

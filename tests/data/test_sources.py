@@ -56,9 +56,9 @@ def test_split_class_folders(tmp_path, train, test):
 
 
 def test_unsplit_folders_may_have_classes_called_train_and_test(tmp_path):
-    data = ready(toys.write_images(tmp_path, ["bus", "test", "train"], 5))
-    assert data.scenario.classes == ("bus", "test", "train")
-    assert (len(data.train), len(data.scored)) == (12, 3)
+    data = ready(toys.write_images(tmp_path, ["bus", "dev board", "test", "train"], 5))
+    assert data.scenario.classes == ("bus", "dev board", "test", "train")
+    assert (len(data.train), len(data.scored)) == (16, 4)
 
 
 def test_litter_is_passed_over_and_other_files_are_named(tmp_path, caplog):

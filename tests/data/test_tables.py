@@ -105,7 +105,41 @@ def test_folders_are_classes_unless_a_table_cuts_across_them():
     assert read_source(Path("data"), None).classes == ["a", "b"]
     Path("data/mistakes.csv").unlink()
     write({"list.csv": "path,label\n" + lines('a/{name},"{label}"') + lines('b/{name},"{label}"')})
-    assert read("data") == [under("a") | under("b"), None]
+    with pytest.raises(InputError, match=r"ambiguous: list\.csv gives other labels"):
+        read("data")
+    assert read("data/list.csv") == [under("a") | under("b"), None]
+
+
+@pytest.mark.parametrize("name", ["credits.csv", "metadata.csv"])
+@pytest.mark.parametrize("column", ["photographer", "fold", "license"])
+def test_a_table_about_something_else_leaves_the_class_folders_alone(column, name):
+    write({name: f"file,{column}\n" + lines("a/{name},Ann") + lines("b/{name},{stem}")}, "a", "b")
+    assert read_source(Path("data"), None).classes == ["a", "b"]
+
+
+def test_a_flat_test_split_with_a_table_beside_class_folders_and_icons():
+    files = {"Train.csv": "Path,ClassId\n" + lines("Train/0/{name},0") + lines("Train/1/{name},1")}
+    files |= {
+        f"{x}.csv": "Path,ClassId\n" + "".join(f"{x}/{n}.jpg,{n % 2}\n" for n in range(4)) for x in ("Test", "Meta")
+    }
+    write(files, "Train/0", "Train/1", "Test", "Meta")
+    assert [len(split) for split in read("data")] == [8, 4]
+
+
+def test_of_several_tables_one_counts_for_each_split():
+    table = "path,label,dataset\n" + lines('{name},"{label}",clinic')
+    write({"train_val.csv": table, "sample.csv": "path,label\n" + lines("test/{name},cat")}, "train", "test")
+    write({"train_folds.csv": "path,fold\n" + lines("train/{name},{stem}")})
+    assert read("data") == [under("train"), None]
+    write({"train_old.csv": table})
+    with pytest.raises(InputError, match=r"Both .*train_old\.csv and .*train_val\.csv hold labels"):
+        read("data")
+
+
+def test_a_split_may_lie_deep_in_the_paths():
+    rows = "".join(lines(f'images/{split}/{{name}},"{{label}}"') for split in ("train", "test"))
+    write({"train_test_split.csv": "path,label\n" + rows}, "images/train", "images/test")
+    assert read("data") == [under("images/train"), under("images/test")]
 
 
 def test_captions_and_predictions_are_no_labels_unless_asked_for():
@@ -131,6 +165,7 @@ def test_tiny_imagenet_as_it_is_distributed():
     ("text", "message"),
     [
         (CLEAN + "img/9.jpg,cat\n", "not there, from line 6 on: 'img/9.jpg'"),
+        (CLEAN + "~a0.jpg,cat\n" + "x" * 400 + ",cat\n", "not there"),
         (CLEAN + "other/0.jpg,cat\n", "not there"),
         (CLEAN + "0.jpg,cat\n", "line 6: '0.jpg' could be any of 'img/0.jpg', 'more/0.jpg'"),
         (CLEAN.replace('"', ""), "line 3 has more cells"),
