@@ -18,11 +18,12 @@ def to_eight_bits(values: np.ndarray) -> np.ndarray:
     [[3, 255], [0, 255], [0, 255], [0, 255]]
     """
     values = values.astype(np.int64) - min(int(values.min()), 0)
-    bits = max(8, (int(values.max()).bit_length() + 1) // 2 * 2)
+    top = int(np.quantile(values, 0.999, method="higher"))  # a few hot pixels must not darken the rest
+    bits = max(8, (top.bit_length() + 1) // 2 * 2)
     low, high = values & 255, values >> 8
     if bits < 16 and (not low.any() or (low == high).all()):  # a dark picture of 8 bits, widened to 16
         bits = 16
-    return (values >> (bits - 8)).astype(np.uint8)
+    return (values >> (bits - 8)).clip(max=255).astype(np.uint8)
 
 
 @lru_cache(maxsize=8)

@@ -64,6 +64,13 @@ def test_any_number_of_bits_stored_in_more_reads_like_eight(bits):
         assert gap(decode(content), colour) == 0
 
 
+def test_a_hot_pixel_darkens_nothing():
+    grey = full_range("L").copy()
+    deep = grey.astype(np.uint16) << 4
+    deep[0, 0], grey[0, 0] = 65535, 255
+    assert gap(decode(saved(Image.fromarray(deep), "PNG")), grey[..., None]) == 0
+
+
 @pytest.mark.parametrize("factor", [1, 256, 257])
 def test_a_dark_picture_stays_dark_in_sixteen_bits(factor):
     dark = full_range("L") // 8
