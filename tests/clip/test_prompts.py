@@ -16,7 +16,10 @@ from cl_lightning.data.classes import Benchmark
     [
         ("001.apple|102.Black_footed_Albatross", "apple|Black footed Albatross"),
         ("01 apple|2) pear|3 - fig|(4) lime|class_5_plum|kiwi_006", "apple|pear|fig|lime|plum|kiwi"),
-        ("1_cat|2_dog|10-owl", "cat|dog|owl"),
+        ("1_cat|2 dog|3-owl|4eel", "cat|dog|owl|eel"),
+        ("001.3D_printer|apple_01", "3D printer|apple"),
+        ("10 dollar|20 euro|5 pound", None),
+        ("1 finger|2 fingers|fist", None),
         ("n02085620-Chihuahua|GoldenRetriever|BMWSedan", "Chihuahua|Golden Retriever|BMW Sedan"),
         ("7 Up|iPod|McIntosh|Boeing 747|1.5 litres|3D printer|007|DVDs|犬", None),
         ("SKU-1|SKU-2|SKU-001|SKU-002", None),
