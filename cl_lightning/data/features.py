@@ -20,6 +20,7 @@ from cl_lightning.tasks.samples import FeatureOrigin, Samples
 FORMAT_VERSION = 1
 SPLITS = ("train", "test")
 ENCODER_KEYS = ("model", "pretrained", "image_size", "framing", "sha256")
+KEY_BYTES = 32  # of an image's hash, by which `learn` and `test` know it in either form
 FAULTS = (OSError, SafetensorError, ValueError)
 BLOCK_NUMBERS = 2**20  # larger blocks would each get fresh memory from the system, which is slow
 
@@ -73,12 +74,15 @@ def _read_split(path: Path) -> tuple[Samples, list[str], FeatureOrigin]:
         framing_of(metadata)
         labels, depth = file.get_tensor("labels").long(), int(metadata.get("blocks", 0))
         optional = {name: file.get_tensor(name) for name in ("ids", "scenes") if name in set(file.keys())}
+        hashes = file.get_tensor("keys") if "keys" in set(file.keys()) else torch.empty(0, dtype=torch.uint8)
     for name, shape in shapes.items():
         if len(shape) != 2 or list(labels.shape) != shape[:1]:
             raise InputError(f"{path} has {name} of shape {shape} for {list(labels.shape)} labels.")
     for name, numbers in optional.items():
         if (numbers.shape, numbers.dtype) != (labels.shape, torch.long):
             raise InputError(f"{path} must have one 64-bit integer in `{name}` for each label.")
+    if len(hashes) and (hashes.shape, hashes.dtype) != ((len(labels), KEY_BYTES), torch.uint8):
+        raise InputError(f"{path} must have {KEY_BYTES} bytes in `keys` for each label.")
     if not isinstance(classes, list) or not all(isinstance(name, str) for name in classes):
         raise InputError(f"{path} must name its `classes`, in a JSON list of strings.")
     if not all(text.isfinite().all() for text in texts.values()):
@@ -90,7 +94,7 @@ def _read_split(path: Path) -> tuple[Samples, list[str], FeatureOrigin]:
     blocks = [Block(path, outputs, slice(start, start + size)) for start in range(0, len(labels), size)]
     rows = [FeatureRow(blocks[row // size], row % size) for row in range(len(labels))]
     ids = optional["ids"] if "ids" in optional else numbered(path.stem, labels, rows).ids
-    samples = Samples(labels, ids, rows, scenes=optional.get("scenes", ids))
+    samples = Samples(labels, ids, rows, [key.tobytes() for key in hashes.numpy()], optional.get("scenes", ids))
     encoder = {key: metadata[key] for key in ENCODER_KEYS if key in metadata}
     return samples, [*map(canonical, classes)], FeatureOrigin(encoder, texts, path.parent, widths, depth)
 
@@ -133,5 +137,8 @@ def write_features(
             partial.touch()
             mode = partial.stat().st_mode  # `save_file` makes it readable by its owner alone
             about = {"labels": samples.labels, "ids": samples.ids, "scenes": samples.scenes.clone(), "text": text}
+            about["keys"] = torch.from_numpy(
+                np.frombuffer(b"".join(samples.keys), np.uint8).reshape(-1, KEY_BYTES).copy()
+            )
             save_file(tensors | about, partial, metadata)
             partial.chmod(mode)

@@ -225,6 +225,20 @@ def test_learn_refuses_images_that_the_model_has_under_another_label(change, toy
     assert not Path("more").exists()
 
 
+def test_images_and_their_features_are_known_as_the_same(toy_clip):
+    toys.fit_folder(write("photos", range(10)), "run", toy_clip)
+    encode = ["encode", "-c", "folder", "--data.root=photos", f"--model.encoder.model={toy_clip}"]
+    main([*encode, "--out=same"])
+    toys.fit_folder("same", "from_features", toy_clip)
+    with pytest.raises(SystemExit, match="learnt all training images"):
+        main(["learn", "run", "same"])
+    Path("photos/cat").rename("photos/kitten")
+    main([*encode, "--out=renamed"])
+    for run, root in (("run", "renamed"), ("from_features", "photos")):
+        with pytest.raises(SystemExit, match="learnt as 'cat'"):
+            main(["learn", run, root])
+
+
 def test_learn_scores_no_new_frame_of_a_learnt_scene(toy_clip):
     toys.fit_folder(write("photos", range(10)), "run", toy_clip)
     write("photos", range(10), variants=2)

@@ -8,6 +8,7 @@ import toys
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from safetensors.torch import load_file
 
 import cl_lightning
 from cl_lightning.cli import main
@@ -84,6 +85,6 @@ def test_features_bring_their_framing_and_the_cache_keeps_the_two_apart(toy_clip
         main([*encode, f"--data.framing={framing}", f"--out={framing}_features"])
         toys.fit_folder(f"{framing}_features", f"{framing}_run", toy_clip)
         assert sees_the_edge(f"{framing}_run") == (framing == "whole")
-    assert len({toys.results_of(Path(f"{x}_run"))["provenance"]["content_hash"] for x in ("whole", "crop")}) == 2
+    assert not torch.equal(*(load_file(f"{x}_features/train.safetensors")["features"] for x in ("whole", "crop")))
     with pytest.raises(SystemExit, match=r"Encode them again with --data\.framing whole"):
         main(["test", "whole", "--data.root=crop_features"])
