@@ -5,7 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from cl_lightning.data.scenes import SIDE, find_scenes, thumbnail
 from cl_lightning.data.source import Source
-from cl_lightning.data.splits import learnt_as
+from cl_lightning.data.splits import fingerprints, learnt_as
 from cl_lightning.errors import InputError, blame
 from cl_lightning.escaping import printable
 from cl_lightning.tasks.cache import FeatureCache
@@ -39,6 +39,13 @@ class Findings:
     in_two_classes: list[list[str]] = field(default_factory=list)  # the files of each such image
     unreadable: list[str] = field(default_factory=list)
     learnt_before: int = 0
+
+
+class Screened(NamedTuple):
+    source: Source  # the images that count, each with its scene
+    learnt_scenes: Tensor  # those that have an image that the model has learnt
+    repeats: Tensor  # the fingerprints of the test images that were left out
+    findings: Findings
 
 
 def _thumbnails(samples: Samples, ranks: Ranks) -> tuple[Tensor, list[str]]:
@@ -123,49 +130,58 @@ def _list(title: str, lines: Sequence[str]) -> None:
         log.warning("%s (%d):\n  %s", title, len(lines), "\n  ".join(map(printable, lines)))
 
 
+def _readable(samples: Samples, skip_unreadable: bool, findings: Findings, ranks: Ranks) -> tuple[Tensor, Tensor]:
+    """Return which images can be read, and the thumbnails of those."""
+    thumbnails, faults = _thumbnails(samples, ranks)
+    findings.unreadable = sorted(filter(None, faults))
+    if not skip_unreadable:
+        refuse_unreadable(findings.unreadable)
+    _list("Skipping the images that cannot be read", findings.unreadable)
+    is_readable = torch.tensor([not fault for fault in faults], dtype=torch.bool)
+    return is_readable, thumbnails[is_readable]
+
+
+def _in_two_classes(samples: Samples, pictures: Tensor) -> tuple[Tensor, list[list[str]]]:
+    """Return which rows have a picture that also has another label, and each such picture's files."""
+    is_torn = _shares(pictures, samples.labels != _least(pictures, samples.labels))
+    files: dict[int, list[str]] = {}
+    for row in is_torn.nonzero()[:, 0].tolist():
+        files.setdefault(int(pictures[row]), []).append(str(samples.items[row]))
+    return is_torn, [*files.values()]
+
+
 def screen(
     source: Source, handling: Handling, skip_unreadable: bool, learnt_before: Tensor, is_to_learn: bool, ranks: Ranks
-) -> tuple[Source, Tensor, Findings]:
-    """Return the images that count, the scenes that have an image `learnt_before`, and what was found."""
+) -> Screened:
+    """Number the rows' pictures and scenes over both splits, and leave out the rows that must not count."""
     samples = (source.train + source.test if source.test else source.train).keyed(ranks)
     is_test, findings = torch.arange(len(samples)) >= len(source.train), Findings(handling)
     learnt = learnt_as(samples, source.classes, learnt_before, NOT_LEARNT)
     if is_to_learn:
         _refuse_relabelled(samples, learnt, source.classes)
-    is_learnt, thumbnails = learnt != NOT_LEARNT, None
-    if not source.origin and (handling != "keep" or skip_unreadable):
-        thumbnails, faults = _thumbnails(samples, ranks)
-        findings.unreadable = sorted(filter(None, faults))
-        if not skip_unreadable:
-            refuse_unreadable(findings.unreadable)
-        _list("Skipping the images that cannot be read", findings.unreadable)
-        rows = torch.tensor([not fault for fault in faults], dtype=torch.bool)
-        samples, thumbnails, is_test, is_learnt = samples[rows], thumbnails[rows], is_test[rows], is_learnt[rows]
+    is_compared = handling != "keep" and not source.origin
+    if is_compared or (skip_unreadable and not source.origin):
+        rows, thumbnails = _readable(samples, skip_unreadable, findings, ranks)
+        samples, is_test, learnt = samples[rows], is_test[rows], learnt[rows]
 
-    pictures = _numbered(samples.keys if thumbnails is None or handling == "keep" else _pixel_keys(samples, thumbnails))
-    is_torn = _shares(pictures, samples.labels != _least(pictures, samples.labels))
-    files: dict[int, list[str]] = {}
-    for row in is_torn.nonzero()[:, 0].tolist():
-        files.setdefault(int(pictures[row]), []).append(str(samples.items[row]))
-    findings.in_two_classes = [*files.values()]
-    is_copy = _is_copy(samples, 2 * pictures + is_test) & ~is_torn
-    scenes = pictures
-    if handling == "scenes" and thumbnails is not None:
-        scenes = _scenes(samples, thumbnails, pictures, ranks)
-    is_learnt = _shares(pictures, is_learnt)
-    is_fresh = ~(is_learnt | is_torn | is_copy)
-    is_repeat = is_fresh & is_test & _shares(scenes, is_learnt | ~(is_test | is_torn))
-    findings.learnt_before, findings.copies = int(is_learnt.sum()), int((is_copy & ~is_learnt).sum())
-    findings.test_repeats = int(is_repeat.sum())
-
-    counts = ~is_learnt
-    if handling != "keep":
-        _list("Learning as neither class the images that lie in two", [", ".join(each) for each in files.values()])
-        counts = is_fresh & ~is_repeat
-        findings.near_identical = int((scenes[counts].bincount(minlength=len(scenes))[scenes[counts]] > 1).sum())
-    if handling == "scenes" and thumbnails is not None:
-        samples = replace(samples, scenes=_least(scenes, samples.ids.where(~is_copy, samples.ids.max())))
-    elif handling != "scenes":  # a features folder brings its scenes along
+    scenes = pictures = _numbered(_pixel_keys(samples, thumbnails) if is_compared else samples.keys)
+    is_learnt = _shares(pictures, learnt != NOT_LEARNT)
+    is_torn, findings.in_two_classes = _in_two_classes(samples, pictures)
+    is_copy = _is_copy(samples, 2 * pictures + is_test) & ~is_torn & ~is_learnt
+    findings.learnt_before, findings.copies = int(is_learnt.sum()), int(is_copy.sum())
+    if handling != "scenes":  # otherwise a features folder keeps the scenes that it brings
         samples = replace(samples, scenes=samples.ids)
-    test = None if source.test is None else samples[counts & is_test]
-    return replace(source, train=samples[counts & ~is_test], test=test), samples.scenes[is_learnt], findings
+    elif is_compared:
+        scenes = _scenes(samples, thumbnails, pictures, ranks)
+        samples = replace(samples, scenes=_least(scenes, samples.ids.masked_fill(is_copy, torch.iinfo(torch.long).max)))
+
+    counts, is_repeat = ~is_learnt, torch.zeros_like(is_test)
+    if handling != "keep":
+        _list("Learning as neither class the images that lie in two", [*map(", ".join, findings.in_two_classes)])
+        counts &= ~is_torn & ~is_copy
+        is_repeat = counts & is_test & _shares(scenes, is_learnt | (counts & ~is_test))
+        counts &= ~is_repeat
+        findings.test_repeats = int(is_repeat.sum())
+        findings.near_identical = int((scenes[counts].bincount()[scenes[counts]] > 1).sum())
+    source = replace(source, train=samples[counts & ~is_test], test=source.test and samples[counts & is_test])
+    return Screened(source, samples.scenes[is_learnt], fingerprints(samples[is_repeat], source.classes), findings)

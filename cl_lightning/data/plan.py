@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cl_lightning.benchmarks import BenchmarkName
 from cl_lightning.data.classes import Benchmark, learning_order
-from cl_lightning.data.duplicates import Findings, Handling, screen
+from cl_lightning.data.duplicates import Findings, Handling, Screened, screen
 from cl_lightning.data.roots import read_source
 from cl_lightning.data.source import Source, canonical
 from cl_lightning.data.splits import cap, fingerprints, hold_out, split_by_list, split_hash
@@ -29,6 +29,7 @@ class Splits(NamedTuple):
     train: Samples
     selection: Samples
     scored: Samples
+    repeats: Tensor
     findings: Findings
 
 
@@ -91,6 +92,7 @@ class DataPlan(LightningDataModule):
         self.chosen_framing = framing
         self.known: Scenario | None = None  # a finished model's tasks. A fit then adds one with the data's classes.
         self.learnt_before = torch.empty(0, dtype=torch.long)  # the fingerprints of images to pass over
+        self.repeats_before = torch.empty(0, dtype=torch.long)  # those of earlier runs' `repeated_images`
         self.scores_unsplit_whole = False
         self.origin: FeatureOrigin | None = None
         self._stage: str | None = None
@@ -133,28 +135,22 @@ class DataPlan(LightningDataModule):
             train, test = hold_out(train, self.test_share, learnt_scenes)
         return replace(source, train=cap(train, self.images_per_class), test=cap(test, self.images_per_class))
 
-    def _screened(self, source: Source, ranks: Ranks) -> tuple[Source, Tensor, Findings]:
+    def _screened(self, source: Source, ranks: Ranks) -> Screened:
         """Read the images, leave out those that must not count, and split and cap the rest."""
         if self.images_per_class and not len(self.learnt_before):  # a quick run reads no more than it uses
             source = self._split(source)
         if self._stage == "test" and not (self.screens_images or len(self.learnt_before)):
-            return (
-                self._split(source),
-                self.learnt_before,
-                Findings(self.handling),
-            )  # and the training images are not read
+            nothing = torch.empty(0, dtype=torch.long)  # can be left out, so the training images need not be read
+            return Screened(self._split(source), nothing, nothing, Findings(self.handling))
         if self.scores_unsplit_whole:  # other data's training images matter only if the model has learnt them
             train = source.train.keyed(ranks)
             source = replace(source, train=train[torch.isin(fingerprints(train, source.classes), self.learnt_before)])
-        source, learnt_scenes, findings = screen(
-            source, self.handling, self.skip_unreadable, self.learnt_before, self._stage == "fit", ranks
-        )
-        return self._split(source, learnt_scenes), learnt_scenes, findings
+        found = screen(source, self.handling, self.skip_unreadable, self.learnt_before, self._stage == "fit", ranks)
+        return found._replace(source=self._split(found.source, found.learnt_scenes))
 
-    def read(self, ranks: Ranks) -> tuple[Source, Findings]:
+    def read(self, ranks: Ranks) -> Screened:
         """Return the data, screened, split and capped, with its classes in natural order."""
-        source, _, findings = self._screened(self._list(), ranks)
-        return source, findings
+        return self._screened(self._list(), ranks)
 
     def _plan(self, classes: list[str], stage: str) -> tuple[list[int | None], Scenario]:
         """Return the data's label of each class in learning order, and the tasks."""
@@ -194,13 +190,13 @@ class DataPlan(LightningDataModule):
 
     @cached_property
     def splits(self) -> Splits:
-        source, learnt_scenes, findings = self._screened(self._listed, Ranks.of(self.trainer))
+        source, learnt_scenes, repeats, findings = self._screened(self._listed, Ranks.of(self.trainer))
         train, scored = source.train, cast(Samples, source.test)
         if self.validation_share:
             train, scored = hold_out(train, self.validation_share, learnt_scenes)
         if self.handling == "keep":  # a held-out share may then repeat training images too
             findings.test_repeats = sum(map({*train.keys}.__contains__, scored.keys))
-        splits = Splits(*hold_out(train, self.selection_share, learnt_scenes), scored, findings)
+        splits = Splits(*hold_out(train, self.selection_share, learnt_scenes), scored, repeats, findings)
         self._check(splits)
         return splits
 
@@ -216,6 +212,10 @@ class DataPlan(LightningDataModule):
         """Return the fingerprints of all images that the model learns from, in this run and before it."""
         parts = (self.train, self.splits.selection, self.scored)[: 2 + with_scored]
         return torch.cat([self.learnt_before, *(fingerprints(part, self.scenario.classes) for part in parts)]).unique()
+
+    def repeated_images(self) -> Tensor:
+        """Return the fingerprints of test images that repeat learnt ones, so that no later `test` scores them."""
+        return torch.cat([self.repeats_before, self.splits.repeats]).unique()
 
     def scored_images(self) -> Tensor:
         return fingerprints(self.scored, self.scenario.classes).unique()

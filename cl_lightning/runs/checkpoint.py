@@ -52,7 +52,8 @@ def read_checkpoint(path: Path, mmap: bool = False) -> dict[str, Any]:
     check_format(path, checkpoint["format_version"], FORMAT_VERSION)
     if checkpoint["format_version"] == 1:
         _from_version_1(checkpoint)
-    checkpoint.setdefault("scored_images", torch.empty(0, dtype=torch.long))  # an optional key
+    for optional in ("scored_images", "repeated_images"):
+        checkpoint.setdefault(optional, torch.empty(0, dtype=torch.long))
     return checkpoint
 
 

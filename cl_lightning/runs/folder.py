@@ -116,6 +116,7 @@ class RunFolder(Mechanism[TaskModule]):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint.update(self._images, settings=portable(self.settings))
         checkpoint["learnt_before"] = self._module.data.learnt_before
+        checkpoint["repeated_images"] = self._module.data.repeated_images()
         checkpoint["results"] = self.results = provenance.collect(
             self._module, self.metrics, self.settings, self._contents, time.monotonic() - self._started
         )

@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
+import torch
+
 from cl_lightning.callbacks import DeepHead
 from cl_lightning.callbacks.confusions import Confusions
 from cl_lightning.callbacks.task_metrics import TaskMetrics
@@ -89,6 +91,7 @@ def _knowing(experiment: Experiment, checkpoint: dict[str, Any], is_its_data: bo
     data = experiment.datamodule
     data.known = results.scenario(checkpoint["results"])
     data.learnt_before = checkpoint["learnt_before" if is_its_data else "learnt_images"]
+    data.repeats_before = checkpoint["repeated_images"]
     data.follow(checkpoint["results"]["provenance"], is_its_data)
     return data
 
@@ -110,6 +113,7 @@ def test(run: Path, flags: Sequence[str], weights: Path | None = None) -> TaskMe
         settings["data"] |= dict.fromkeys((*OWN_DATA, "selection_share"))
         experiment = Experiment("test", settings, flags, weights)
         data = _knowing(experiment, checkpoint, is_its_data=False)
+        data.learnt_before = torch.cat([data.learnt_before, data.repeats_before])
         # Without a record of what was learnt, the rest of an unsplit folder may be the run's training images.
         data.scores_unsplit_whole = bool(len(data.learnt_before)) and not any("test_share" in flag for flag in flags)
     if head := checkpoint.get("head"):
@@ -139,7 +143,7 @@ def encode(settings: config.Settings, out: Path, flags: Sequence[str], weights: 
         if ranks.rank == 0:
             stack.enter_context(claiming(out, "--out"))
         refuse_overwriting(out)
-        source, found = (data := experiment.datamodule).read(ranks)
+        source, _, _, found = (data := experiment.datamodule).read(ranks)
         if source.origin:
             raise InputError(f"{source.origin.folder} holds features, not images.")
         if not source.train or not source.test:

@@ -117,6 +117,8 @@ def test_test_images_that_repeat_training_images_are_counted_and_not_scored(toy_
     assert (results["test_counts"], results["provenance"]["duplicates"]["test_repeats"]) == ([6], 16)
     assert "Left 16 test images out of the score" in capsys.readouterr().out
     assert verbs.test(Path("run"), []).counts == [6]
+    main(["learn", "run", str(write("new", range(200, 204))), "--run_dir=more"])
+    assert verbs.test(Path("more"), ["--data.root=photos/test"]).counts == [6, 0]
     assert len(ready("photos", duplicates="identical").scored) == 18
 
 
