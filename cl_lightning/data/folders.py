@@ -31,30 +31,35 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
     return Path(entry).is_dir() if entry.is_symlink() else entry.is_dir()  # the latter raises on a link to itself
 
 
-def _is_output(folder: Path) -> bool:
-    """Whether it is one that cl-lightning wrote, or holds nothing but such, as `runs` does. No class has only those."""
-    if any((folder / name).exists() for name in OUTPUT_MARKS):
-        return not any(images_below(folder, []))
+def _names_below(folder: Path | str) -> Iterator[str]:
+    """Yield the names of all files, hidden ones too, without listing more than is asked for."""
     with blame(f"cannot list {folder}", OSError), os.scandir(folder) as entries:
-        has_output = False
         for entry in entries:
-            if entry.name.lower().endswith(SUFFIXES):
-                return False
-            has_output = has_output or entry.name.endswith(REPORTS)
-            has_output = has_output or (entry.is_dir(follow_symlinks=False) and _is_output(Path(entry)))
+            yield from _names_below(entry.path) if entry.is_dir(follow_symlinks=False) else [entry.name]
+
+
+def _is_output(folder: Path) -> bool:
+    """Whether it holds something that cl-lightning wrote and no image, as `runs` does."""
+    has_output = False
+    for name in _names_below(folder):
+        if name.lower().endswith(SUFFIXES):
+            return False
+        has_output = has_output or name in OUTPUT_MARKS or name.endswith(REPORTS)
     return has_output and not any(images_below(folder, []))
 
 
 def _subfolders(folder: Path) -> dict[str, Path]:
     found: dict[str, Path] = {}
     for entry in filter(_is_folder, _entries(folder)):
-        if _is_output(Path(entry)):
-            continue
         if (first := found.setdefault(canonical(entry.name), Path(entry))) != Path(entry):
             raise InputError(
                 f"{folder} has two folders {first.name!r}, whose accents are stored in two ways. Merge them."
             )
     return found
+
+
+def _top_folders(root: Path) -> list[Path]:
+    return [path for path in _subfolders(root).values() if not _is_output(path)]
 
 
 def _files(folder: Path, name: str, visited: set[Path]) -> Iterator[tuple[str, str]]:
@@ -111,13 +116,14 @@ def _read_split(split: Path, classes: list[str]) -> Samples:
 
 def split_folders(root: Path) -> dict[Path, str]:
     """Return the folders that are named as a split, each with that split. Some may be classes, such as "train"."""
-    return {path: split for path in _subfolders(root).values() if (split := split_named_in(path.name))}
+    named = {path: split for path in _subfolders(root).values() if (split := split_named_in(path.name))}
+    return {path: split for path, split in named.items() if not _is_output(path)}
 
 
 def has_class_folders(root: Path) -> bool:
     """Whether two or more folders, in `root` or in one of its splits, could be classes."""
     splits = split_folders(root)
-    return len(_subfolders(root)) - len(splits) > 1 or any(len(_subfolders(split)) > 1 for split in splits)
+    return len(_top_folders(root)) - len(splits) > 1 or any(len(_subfolders(split)) > 1 for split in splits)
 
 
 def _inner(split: Path | None) -> Path | None:
@@ -128,7 +134,7 @@ def _inner(split: Path | None) -> Path | None:
 
 def _find_splits(root: Path) -> tuple[Path | None, Path | None]:
     """Return the folders of the training and the test classes. For unsplit classes, the first is `root`."""
-    top, named = list(_subfolders(root).values()), split_folders(root)
+    top, named = _top_folders(root), split_folders(root)
     if not top:
         raise InputError(f"{root} holds no class folders, table of labels, Parquet files or features (docs/data.md).")
     # A class may be called "train", as in CIFAR-100. A split holds class folders, so it has to have subfolders.
@@ -167,7 +173,8 @@ def read_folders(root: Path, wanted: Collection[str] | None = None, known: Colle
         _warn_of_strays(folder)
 
     def classes_in(split: Path | None) -> list[str]:
-        return [name for name in _subfolders(split) if wanted is None or name in wanted] if split else []
+        folders = _subfolders(split) if split else {}
+        return [name for name, path in folders.items() if (wanted is None or name in wanted) and not _is_output(path)]
 
     classes = classes_in(train or test)
     scored = classes_in(test) if test else classes
