@@ -3,8 +3,9 @@
 import csv
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from io import StringIO
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -78,27 +79,33 @@ def _only(labels: Sequence[str], path: Path, line: int) -> str:
     return labels[0] if labels else ""
 
 
+def _lines(text: str, delimiter: str) -> Iterator[Line]:
+    reader = csv.reader(StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    return ((reader.line_num, cells) for row in reader if any(cells := [*map(_cell, row)]))
+
+
+def _first_line(lines: Sequence[Line]) -> int | None:
+    """Return the number of the header's line, or of the first image's where there is no header."""
+    for place, (number, cells) in enumerate(lines):
+        if sum(map(bool, cells)) < 2:
+            continue
+        if any(map(_names_an_image, cells)):
+            number_above, above = lines[place - 1] if place else (0, [])
+            return number_above if len(above) == len(cells) and sum(map(bool, above)) >= 2 else number
+        if _column(cells, PATHS) is not None:
+            return number
+    return None
+
+
 def _csv_lines(path: Path) -> list[Line]:
-    """Return the lines from the header on, or from the first image where there is no header."""
-    text, readings = read_text(path), []
-    for delimiter in DELIMITERS:
-        reader = csv.reader(StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        with blame(f"cannot read {path}", csv.Error):
-            lines = [(reader.line_num, cells) for row in reader if any(cells := [*map(_cell, row)])]
-        for start, (_, cells) in enumerate(lines[:LINES_ABOVE_HEADER]):
-            if sum(map(bool, cells)) < 2:
-                continue
-            if any(map(_names_an_image, cells)):
-                above = lines[start - 1][1] if start else []
-                has_header = len(above) == len(cells) and sum(map(bool, above)) >= 2
-                readings.append(lines[start - has_header :])
-                break
-            if _column(cells, PATHS) is not None:
-                readings.append(lines[start:])
-                break
-    if not readings:
-        raise NoLabelsError(f"{path} needs a header such as `path,label`, and then a line for each image.")
-    return min(readings, key=lambda lines: lines[0][0])
+    """Read it from its first line on, with the delimiter that shows a table soonest."""
+    text = read_text(path)
+    with blame(f"cannot read {path}", csv.Error):
+        starts = {x: n for x in DELIMITERS if (n := _first_line([*islice(_lines(text, x), LINES_ABOVE_HEADER)]))}
+        if not starts:
+            raise NoLabelsError(f"{path} needs a header such as `path,label`, and then a line for each image.")
+        delimiter = min(starts, key=starts.__getitem__)
+        return [(number, cells) for number, cells in _lines(text, delimiter) if number >= starts[delimiter]]
 
 
 def _path_column(header: Sequence[str], body: Sequence[Line], path: Path) -> int:
