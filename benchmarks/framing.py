@@ -5,6 +5,7 @@ python benchmarks/framing.py IMAGENET_SAMPLES CLOTHING/train
 IMAGENET_SAMPLES has one photograph of each of ImageNet's 1,000 classes, named so that they sort by id.
 """
 
+import math
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,7 @@ import open_clip
 import torch
 import torch.nn.functional as F
 from jsonargparse import auto_cli
-from PIL import Image, ImageFilter, ImageOps
+from PIL import ImageFilter, ImageOps
 from tabulate import tabulate
 
 from cl_lightning.callbacks import DeepHead
@@ -23,17 +24,10 @@ from cl_lightning.clip.head import Head, unit_parts
 from cl_lightning.clip.head_fit import fit_layer
 from cl_lightning.clip.moments import Moments
 from cl_lightning.data.images import FileImage
-from cl_lightning.tasks.framing import PADDING, whole
+from cl_lightning.tasks.framing import MOST_STRETCH, whole
 from cl_lightning.tasks.pipeline import DecodedBatches, on_each_core
 
 SIDE, FOLDS = 224, 3
-
-
-def squeezed(picture, most):
-    """Change the picture's proportions by a factor of `most` at most, and pad the rest."""
-    short = round(SIDE * min(1, most * min(picture.size) / max(picture.size)))
-    small = picture.resize((SIDE, short) if picture.width > picture.height else (short, SIDE), Image.BICUBIC)
-    return ImageOps.pad(small, (SIDE, SIDE), color=PADDING)
 
 
 def in_left_third(picture):
@@ -71,8 +65,9 @@ def main(imagenet: Path, folders: Path, images_per_class: int = 70):
     """Print accuracies in percent: zero-shot on ImageNet's, and the deep head's by cross-validation on `folders`."""
     encoder = ClipEncoder()
     tower = encoder.tower(torch.device("cpu"))
-    ways = {"Centre crop": tower.resize, "Stretch": partial(squeezed, most=1000), "Pad": partial(squeezed, most=1)}
-    ways["Stretch by 1.5 at most, and pad"] = partial(whole, size=(SIDE, SIDE))
+    stretches = {"Stretch": math.inf, "Pad": 1, f"Stretch by {MOST_STRETCH} at most, and pad": MOST_STRETCH}
+    ways = {"Centre crop": tower.resize}
+    ways |= {name: partial(whole, size=(SIDE, SIDE), most_stretch=most) for name, most in stretches.items()}
 
     def encode(images, way):
         network = partial(tower, outputs=DeepHead().outputs_of(tower.depth))

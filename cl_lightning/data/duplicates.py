@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cl_lightning.data.images import pixel_content
 from cl_lightning.data.scenes import SIDE, find_scenes, thumbnail
 from cl_lightning.data.source import Source
 from cl_lightning.data.splits import fingerprints, learnt_as
@@ -75,13 +76,12 @@ def _pixel_keys(samples: Samples, thumbnails: Tensor) -> list[bytes]:
     """Files that differ may hold the same pixels. Those with one thumbnail are decoded in full to tell."""
     small = [hash(each.tobytes()) for each in thumbnails.numpy()]
     files = Counter(dict(zip(samples.keys, small, strict=True)).values())
-    keys = list(samples.keys)
-    for row, image in enumerate(samples.items):
-        if files[small[row]] > 1:
+    by_pixels: dict[bytes, bytes] = {}
+    for image, key, its_thumbnail in zip(samples.items, samples.keys, small, strict=True):
+        if files[its_thumbnail] > 1 and key not in by_pixels:
             with blame(f"cannot read {image}", *DECODING_FAULTS):
-                picture = image.open()
-            keys[row] = hashlib.sha256(repr(picture.size).encode() + picture.tobytes()).digest()
-    return keys
+                by_pixels[key] = hashlib.sha256(pixel_content(image.open())).digest()
+    return [by_pixels.get(key, key) for key in samples.keys]
 
 
 def _shares(groups: Tensor, is_marked: Tensor) -> Tensor:

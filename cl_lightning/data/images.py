@@ -122,6 +122,11 @@ def as_shown(image: Image.Image) -> Image.Image:
     return on_ground(to_srgb(image, profile), image.getchannel("A"))
 
 
+def pixel_content(picture: Image.Image) -> bytes:
+    """Return bytes that two decoded pictures share if they are identical."""
+    return repr(picture.size).encode() + picture.tobytes()
+
+
 @dataclass(frozen=True, slots=True)
 class FileImage:
     path: str
@@ -163,8 +168,7 @@ class PillowImage:
         return str(getattr(self.image, "filename", ""))
 
     def content(self) -> bytes:
-        picture = self.open()
-        return repr(picture.size).encode() + picture.tobytes()
+        return pixel_content(self.open())
 
     def open(self, draft: bool = False) -> Image.Image:
         with _loading:

@@ -9,11 +9,11 @@ MOST_STRETCH = 1.5
 PADDING = (123, 117, 104)  # the mean colour of photographs, which normalisation turns into zero
 
 
-def whole(picture: Image.Image, size: tuple[int, int]) -> Image.Image:
-    """Fit all of the picture into `size`. Its proportions change by `MOST_STRETCH` at most, and the rest is padding."""
+def whole(picture: Image.Image, size: tuple[int, int], most_stretch: float = MOST_STRETCH) -> Image.Image:
+    """Fit all of the picture into `size`. Its proportions change by `most_stretch` at most, and the rest is padding."""
     width, height = size
     ratio = picture.width / picture.height * height / width
-    inner = round(width * min(1, MOST_STRETCH * ratio)) or 1, round(height * min(1, MOST_STRETCH / ratio)) or 1
+    inner = round(width * min(1, most_stretch * ratio)) or 1, round(height * min(1, most_stretch / ratio)) or 1
     return ImageOps.pad(picture.resize(inner, Image.Resampling.BICUBIC), size, color=PADDING)
 
 
