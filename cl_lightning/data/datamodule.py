@@ -1,9 +1,6 @@
 """The task-sequencing DataModule."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import reduce
-from itertools import accumulate
-from operator import add
 from typing import Any, cast
 
 import torch
@@ -22,12 +19,16 @@ class TaskDataModule(DataPlan):
 
     def load(self, prepare: Callable[[Samples], Inputs], stage: str) -> None:
         """Have the backbone turn the images that this stage needs into its inputs, and name all bad ones at once."""
-        parts = {
-            name: getattr(self.splits, name) for name in ("train", "selection", "scored")[0 if stage == "fit" else 2 :]
+        train, selection, scored, *_ = self.splits
+        if stage != "fit":
+            train, selection = train[:0], selection[:0]
+        middle = len(train) + len(selection)
+        self._parts = {
+            "train": slice(len(train)),
+            "selection": slice(len(train), middle),
+            "scored": slice(middle, None),
         }
-        ends = [0, *accumulate(map(len, parts.values()))]
-        self._parts = dict(zip(parts, map(slice, ends, ends[1:]), strict=True))
-        self._samples = reduce(add, parts.values()).keyed(self._module.ranks)
+        self._samples = (train + selection + scored).keyed(self._module.ranks)
         self._inputs = prepare(self._samples)
 
     @property

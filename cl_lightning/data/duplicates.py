@@ -14,7 +14,7 @@ from torch import Tensor
 from cl_lightning.data.images import pixel_content
 from cl_lightning.data.scenes import SIDE, find_scenes, thumbnail
 from cl_lightning.data.source import Source
-from cl_lightning.data.splits import fingerprints, learnt_as
+from cl_lightning.data.splits import NOT_LEARNT, fingerprints, learnt_as
 from cl_lightning.errors import InputError, blame
 from cl_lightning.escaping import printable
 from cl_lightning.tasks.cache import FeatureCache
@@ -26,7 +26,6 @@ log = logging.getLogger(__name__)
 
 Handling = Literal["scenes", "identical", "keep"]
 MOST_NAMED = 20  # of relabelled images, in a message
-NOT_LEARNT = -1
 
 
 @dataclass
@@ -117,12 +116,14 @@ def _scenes(samples: Samples, thumbnails: Tensor, pictures: Tensor, ranks: Ranks
 def _refuse_relabelled(samples: Samples, learnt: Tensor, classes: Sequence[str]) -> None:
     rows = ((learnt != NOT_LEARNT) & (learnt != samples.labels)).nonzero()[:, 0].tolist()
     lines = [f"{samples.items[row]}: learnt as {classes[int(learnt[row])]!r}" for row in rows[:MOST_NAMED]]
+    if len(rows) > MOST_NAMED:
+        lines.append("...")
     if rows:
         title = (
             f"The model has learnt some images under another label ({len(rows)}), and would have them under both. "
             "Remove them here, or fit a new model on the corrected folders:"
         )
-        raise InputError("\n  ".join([title, *lines, *["..."][: len(rows) > MOST_NAMED]]))
+        raise InputError("\n  ".join([title, *lines]))
 
 
 def _list(title: str, lines: Sequence[str]) -> None:
@@ -156,7 +157,7 @@ def screen(
     """Number the rows' pictures and scenes over both splits, and leave out the rows that must not count."""
     samples = (source.train + source.test if source.test else source.train).keyed(ranks)
     is_test, findings = torch.arange(len(samples)) >= len(source.train), Findings(handling)
-    learnt = learnt_as(samples, source.classes, learnt_before, NOT_LEARNT)
+    learnt = learnt_as(samples, source.classes, learnt_before)
     if is_to_learn:
         _refuse_relabelled(samples, learnt, source.classes)
     is_compared = handling != "keep" and not source.origin

@@ -15,6 +15,8 @@ from cl_lightning.tasks.samples import Samples, places_in_class
 
 log = logging.getLogger(__name__)
 
+NOT_LEARNT = -1  # in place of a label
+
 
 def hold_out(samples: Samples, share: float | None, learnt_scenes: Tensor | None = None) -> tuple[Samples, Samples]:
     """Split each class into the rest and a share, by whole scenes, of which none is among `learnt_scenes`.
@@ -82,9 +84,9 @@ def fingerprints(samples: Samples, classes: Sequence[str]) -> Tensor:
     return _key_starts(samples) ^ ids_of(classes)[samples.labels]
 
 
-def learnt_as(samples: Samples, classes: Sequence[str], learnt: Tensor, otherwise: int) -> Tensor:
+def learnt_as(samples: Samples, classes: Sequence[str], learnt: Tensor) -> Tensor:
     """Return the label under which each image is among the fingerprints `learnt`: its own, or else another."""
-    labels = torch.full_like(samples.labels, otherwise)
+    labels = torch.full_like(samples.labels, NOT_LEARNT)
     if not len(learnt):
         return labels
     (starts, order), learnt = _key_starts(samples).sort(), learnt.sort().values  # sorted, the searches stay in cache

@@ -152,10 +152,7 @@ def _warning(earlier: Sequence[Group], protocol: Protocol) -> str:
 def group(runs: Sequence[Run]) -> list[Group]:
     groups: list[Group] = []
     for number, alike in enumerate(_partition(runs, lambda a, b: mismatches(a.protocol, b.protocol)), start=1):
-        _tell_apart(
-            rows := [
-                _row(each) for each in _partition(alike, lambda a, b: (a.essence, a.method) != (b.essence, b.method))
-            ]
-        )
+        folded = _partition(alike, lambda a, b: (a.essence, a.method) != (b.essence, b.method))
+        _tell_apart(rows := [*map(_row, folded)])
         groups.append(Group(number, rows, _warning(groups, alike[0].protocol)))
     return groups

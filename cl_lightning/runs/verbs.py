@@ -153,7 +153,7 @@ def encode(settings: config.Settings, out: Path, flags: Sequence[str], weights: 
         heads = [each for each in experiment.mechanisms() if isinstance(each, DeepHead)]
         depth = module.encoder.tower(ranks.device).depth if heads and heads[0].tokens else 0
         outputs = heads[0].outputs_of(depth) if depth else [FEATURES]
-        both = (source.train + source.test).keyed(ranks)
+        both = source.train + source.test
         table, widths = module.encoder.table(both.items, both.keys, outputs, ranks, data.screens_images)
         if ranks.rank == 0:
             splits = [source.train, source.test]

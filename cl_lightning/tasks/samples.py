@@ -77,9 +77,8 @@ class Samples:
     ids: Tensor
     items: Sequence[Any]
     keys: Sequence[bytes] = ()  # of the items' contents, once `keyed` has read them
-    scenes: Tensor = field(
-        default_factory=lambda: torch.empty(0, dtype=torch.long)
-    )  # near-identical images share their lowest id
+    # Near-identical images share their lowest id here. By default, each image is a scene of its own.
+    scenes: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.long))
 
     def __post_init__(self) -> None:
         if len(self.scenes) != len(self.ids):
