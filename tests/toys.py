@@ -137,7 +137,7 @@ def fit_arguments(root, run, *flags, configs=()):
 
 def fit(root, run, *flags, configs=()):
     main(fit_arguments(root, run, *flags, configs=configs))
-    return results_of(run)
+    return results_of(Path(run))
 
 
 def fit_folder(root, run, clip, *flags):
@@ -156,7 +156,7 @@ def vim_arguments(run, *flags, configs=()):
 
 def fit_vim(run, *flags, configs=()):
     main(vim_arguments(run, *flags, configs=configs))
-    return results_of(run)
+    return results_of(Path(run))
 
 
 def train_vim(*callbacks, data=None, **model):

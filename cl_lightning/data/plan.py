@@ -98,10 +98,10 @@ class DataPlan(LightningDataModule):
         self._stage: str | None = None
 
     def follow(self, provenance: dict[str, Any], is_its_data: bool) -> None:
-        """Where no setting says otherwise, treat images as a stored run did. The oldest kept all, and cropped them."""
+        """Where no setting says otherwise, treat images as a stored run did."""
         self.chosen_framing = self.chosen_framing or framing_of(provenance["weights"])
         if is_its_data:
-            self.duplicates = self.duplicates or provenance.get("duplicates", {}).get("handling", "keep")
+            self.duplicates = self.duplicates or provenance["duplicates"]["handling"]
 
     @property
     def framing(self) -> Framing:

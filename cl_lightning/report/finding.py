@@ -18,6 +18,7 @@ from cl_lightning.runs.methods import method_of
 from cl_lightning.runs.names import CHECKPOINT, CONFIG, CONFIG_HEADER, RESULTS
 from cl_lightning.runs.papers import Figures, figures_for
 from cl_lightning.runs.results import FORMAT_VERSION, coverage
+from cl_lightning.runs.upgrade import upgrade, upgrade_results
 from cl_lightning.tasks.scores import NAMES, Accuracies, Coverage, seen_accuracy
 
 log = logging.getLogger(__name__)
@@ -63,17 +64,18 @@ def _number(value: Any) -> float | None:
 def read_run(folder: Path) -> Run:
     faults = (LookupError, TypeError, ValueError, AttributeError, yaml.YAMLError)
     with blame(f"{folder / CONFIG} is damaged", *faults):
-        settings = yaml.safe_load(read_text(folder / CONFIG))
+        settings = upgrade(yaml.safe_load(read_text(folder / CONFIG)))
         flags, unseeded = that_matter(settings), essence(settings | {"seed_everything": None})
     with blame(f"{folder / RESULTS} is damaged", *faults):
         results = json.loads(read_text(folder / RESULTS))
         check_format(folder / RESULTS, results["format_version"], FORMAT_VERSION)
+        results = upgrade_results(results)
         source, counts, sizes = results["provenance"], results["test_counts"], [*map(int, results["task_sizes"])]
         matrix = [[*map(_number, row)] for row in results["accuracy_matrix"]]
         if not sizes or [len(row) for row in matrix] != [*range(1, len(sizes) + 1)]:
             raise ValueError("its accuracy matrix does not fit its tasks")
         split, weights = (source["scored_on"], source["split_hash"]), {"model": ""} | source["weights"]
-        optional = source.get("learnt_from"), source.get("content_hash")
+        optional = source["learnt_from"], source["content_hash"]
         protocol = Protocol(
             source["benchmark"], results["classes"], sizes, coverage(results), *split, weights, *optional
         )

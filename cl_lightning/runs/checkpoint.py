@@ -11,17 +11,9 @@ import torch
 from cl_lightning.errors import InputError, blame
 from cl_lightning.files import check_format, replacing
 from cl_lightning.runs.names import CHECKPOINT, is_export
+from cl_lightning.runs.upgrade import upgrade_checkpoint
 
-FORMAT_VERSION = 3  # earlier ones record no framing or duplicates: see `DataPlan.follow`
-ASSUMED_IMAGES = 100
-
-
-def _from_version_1(checkpoint: dict[str, Any]) -> None:
-    """It recorded neither which images were learnt, nor how many each class's Gaussian stands for."""
-    checkpoint["learnt_images"] = checkpoint["learnt_before"] = torch.empty(0, dtype=torch.long)
-    for state in checkpoint["callbacks"].values():
-        if state.keys() >= {"means", "factors"}:
-            state.setdefault("counts", [ASSUMED_IMAGES] * len(state["means"]))
+FORMAT_VERSION = 3
 
 
 def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
@@ -50,10 +42,7 @@ def read_checkpoint(path: Path, mmap: bool = False) -> dict[str, Any]:
     if not isinstance(checkpoint, dict) or "format_version" not in checkpoint:
         raise InputError(f"{path} is not a checkpoint of cl-lightning, or is damaged.")
     check_format(path, checkpoint["format_version"], FORMAT_VERSION)
-    if checkpoint["format_version"] == 1:
-        _from_version_1(checkpoint)
-    for optional in ("scored_images", "repeated_images"):
-        checkpoint.setdefault(optional, torch.empty(0, dtype=torch.long))
+    upgrade_checkpoint(checkpoint, no_images=torch.empty(0, dtype=torch.long))
     return checkpoint
 
 

@@ -9,6 +9,8 @@ import yaml
 from cl_lightning.benchmarks import BenchmarkName
 from cl_lightning.errors import InputError, blame, some, suggest
 from cl_lightning.files import read_text
+from cl_lightning.runs.names import CONFIG_HEADER
+from cl_lightning.runs.upgrade import upgrade
 
 BUNDLED = Path(__file__).parents[1] / "configs"
 Settings = dict[str, Any]
@@ -52,11 +54,13 @@ def find(name: str, beside: Path = Path(), but: Sequence[Path] = ()) -> Path:
 
 def _layers(path: Path, children: tuple[Path, ...] = ()) -> Iterator[tuple[Path, Settings]]:
     with blame(f"{path} is not valid YAML", yaml.YAMLError):
-        settings = yaml.load(read_text(path), _Loader) or {}
+        settings = yaml.load(text := read_text(path), _Loader) or {}
     if not isinstance(settings, dict):
         raise InputError(f"{path} must hold `key: value` settings.")
     if odd := [key for key in ("model", "data", "trainer") if not isinstance(settings.get(key, {}), dict)]:
         raise InputError(f"{path}: `{odd[0]}` must hold `key: value` settings.")
+    if CONFIG_HEADER in text and "data" in settings:
+        settings = upgrade(settings)
     bases = settings.pop("extends", None) or []
     for base in bases if isinstance(bases, list) else [bases]:
         yield from _layers(find(str(base), path.parent, but=(*children, path)), (*children, path))

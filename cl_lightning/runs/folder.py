@@ -17,7 +17,8 @@ from cl_lightning.errors import InputError, blame, some
 from cl_lightning.files import claiming, read_text, replacing
 from cl_lightning.runs import provenance
 from cl_lightning.runs.checkpoint import read_checkpoint, write_checkpoint
-from cl_lightning.runs.config import Settings
+from cl_lightning.runs.config import Settings, flatten
+from cl_lightning.runs.hints import defaults
 from cl_lightning.runs.identity import differences, essence, portable
 from cl_lightning.runs.names import CHECKPOINT, CONFIG, CONFIG_HEADER, RESULTS, is_export
 from cl_lightning.runs.pace import Pace
@@ -75,7 +76,12 @@ class RunFolder(Mechanism[TaskModule]):
 
     def _resume(self) -> None:
         checkpoint = read_checkpoint(self.path / CHECKPOINT, mmap=True)
-        if keys := differences(essence(checkpoint["settings"]), essence(self.settings)):
+        stored, now = flatten(checkpoint["settings"]), essence(self.settings)
+        # A user's own class may have gained an argument since, of which `upgrade` cannot know.
+        added = {
+            key for key, default in defaults(self.settings).items() if key not in stored and now.get(key) == default
+        }
+        if keys := [key for key in differences(essence(checkpoint["settings"]), now) if key not in added]:
             raise InputError(
                 f"{self.path} holds a run with other settings of {some(keys, 10)}. Pass another --run_dir, "
                 "or delete that folder."

@@ -53,6 +53,12 @@ def refuse_nulls(settings: Settings) -> None:
             raise InputError(f"bad setting {key}: it cannot be null.")
 
 
+def defaults(settings: Settings) -> Settings:
+    """Return the default arguments of the classes that `settings` name, by their flags, as a run would store them."""
+    found = {key: each.default for key, each in _parameters(settings).items()}
+    return {key: list(default) if isinstance(default, tuple) else default for key, default in found.items()}
+
+
 def nearest(key: str, known: set[str]) -> str | None:
     """Prefer a like name in the same group, then the same name in another group, then a like group.
 

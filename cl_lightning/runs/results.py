@@ -10,11 +10,7 @@ Results = dict[str, Any]
 
 
 def coverage(results: Results) -> Coverage:
-    """Older results did not record it. They have at most the classes of the tasks that were scored."""
-    if "coverage" in results:
-        return Coverage(**results["coverage"])
-    sizes, counts = results["task_sizes"], results["test_counts"]
-    return Coverage(sum(counts), sum(counts), sum(map(min, sizes, counts)), sum(sizes))
+    return Coverage(**results["coverage"])
 
 
 def scenario(results: Results) -> Scenario:

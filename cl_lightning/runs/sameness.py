@@ -26,7 +26,7 @@ class SameWeights(Mechanism[TaskModule]):
 def change_since(stored: Results, module: TaskModule) -> str | None:
     """Say what is no longer as it was when a run began, apart from the settings, the weights and the images' bytes."""
     then, now = stored["provenance"], sources(module)
-    if then.get("learnt_from") != now["learnt_from"]:
+    if then["learnt_from"] != now["learnt_from"]:
         return "began from another model"
     classes = [*map(canonical, stored["classes"])], [*map(canonical, module.scenario.classes)]
     if classes[0] != classes[1] or tuple(stored["task_sizes"]) != module.scenario.task_sizes:
