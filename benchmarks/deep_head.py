@@ -18,7 +18,7 @@ from studies import folder_of, run
 from tabulate import tabulate
 from torchmetrics.functional.classification import multiclass_calibration_error
 
-from cl_lightning.clip import head_fit, simulation
+from cl_lightning.heads import deep_fit, simulation
 from cl_lightning.report.groups import spread
 from cl_lightning.runs.checkpoint import read_finished
 from cl_lightning.tasks import Mechanism
@@ -76,10 +76,10 @@ def cifar(root: Path, out: Path = Path("runs/deep_head"), jobs: int = os.cpu_cou
 def many(root: Path, out: Path = Path("runs/many")):
     """Imitate the fit for 1,000 classes with 100, on held-out training images."""
     words, table = "cifar100_b0inc10 deep_head --data.increment=null --data.validation_share=0.2", []
-    tenfold = {"DRAWS": head_fit.DRAWS // 10, "DECAY": head_fit.DECAY * 10, "FREE_CLASSES": head_fit.FREE_CLASSES // 10}
+    tenfold = {"DRAWS": deep_fit.DRAWS // 10, "DECAY": deep_fit.DECAY * 10, "FREE_CLASSES": deep_fit.FREE_CLASSES // 10}
     for name, constants in (("100", {}), ("1,000", tenfold | {"MOST_AXES": simulation.MOST_AXES // 10})):
-        vars(head_fit).update(constants)
-        simulation.MOST_AXES = head_fit.MOST_AXES
+        vars(deep_fit).update(constants)
+        simulation.MOST_AXES = deep_fit.MOST_AXES
         results = scored(words, 0, root, out / name)
         table.append([name, results["last"], results["ece"]])
     print(tabulate(table, ["As for classes", "Last", "ECE"], tablefmt="github", floatfmt=".1f"))

@@ -20,12 +20,12 @@ from PIL import Image, ImageEnhance
 from tabulate import tabulate
 
 from cl_lightning.clip import ClipEncoder
+from cl_lightning.data.checking import check_each
 from cl_lightning.data.duplicates import screen
-from cl_lightning.data.folders import read_folders
 from cl_lightning.data.images import decode
 from cl_lightning.data.scenes import find_scenes, thumbnail
-from cl_lightning.tasks.checking import check_each
-from cl_lightning.tasks.ranks import ALONE
+from cl_lightning.data.sources.folders import read_folders
+from cl_lightning.tasks.distributed import ALONE
 
 ENCODED, COPIED = 256, 300
 

@@ -18,8 +18,8 @@ from tabulate import tabulate
 from torch.utils.data import DataLoader, Dataset
 
 from cl_lightning.clip import ClipEncoder
-from cl_lightning.clip.tower import HALF_TYPES
 from cl_lightning.data.images import FileImage
+from cl_lightning.encoders.tower import HALF_TYPES
 
 
 class Files(Dataset):

@@ -19,13 +19,13 @@ from tabulate import tabulate
 
 from cl_lightning.callbacks import DeepHead
 from cl_lightning.clip import ClipEncoder, ClipModule
-from cl_lightning.clip.discriminants import discriminants
-from cl_lightning.clip.head import Head, unit_parts
-from cl_lightning.clip.head_fit import fit_layer
-from cl_lightning.clip.moments import Moments
+from cl_lightning.data.framing import MOST_STRETCH, whole
 from cl_lightning.data.images import FileImage
-from cl_lightning.tasks.framing import MOST_STRETCH, whole
-from cl_lightning.tasks.pipeline import DecodedBatches, on_each_core
+from cl_lightning.data.pipeline import DecodedBatches, on_each_core
+from cl_lightning.heads.deep_fit import fit_layer
+from cl_lightning.heads.lda import discriminants
+from cl_lightning.heads.linear import Head, unit_parts
+from cl_lightning.heads.moments import Moments
 
 SIDE, FOLDS = 224, 3
 

@@ -19,10 +19,10 @@ from jsonargparse import auto_cli
 from jsonargparse.typing import PositiveInt
 from tqdm import tqdm
 
-from cl_lightning.errors import InputError
 from cl_lightning.report.writing import FORMATS, report
 from cl_lightning.runs import config
-from cl_lightning.stopping import fail
+from cl_lightning.utils.errors import InputError
+from cl_lightning.utils.signals import fail
 
 
 def settings(data: str, base: int, *increments: int) -> list[str]:

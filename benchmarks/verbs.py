@@ -21,7 +21,7 @@ from tabulate import tabulate
 
 import cl_lightning
 from cl_lightning import cli
-from cl_lightning.runs.model import list_images
+from cl_lightning.inference.model import list_images
 
 # What a user of open_clip writes, with no head on top and in the type that is fastest here.
 PEER = """

@@ -18,7 +18,7 @@ from jsonargparse import auto_cli
 from scan import mambapy_scan
 from tabulate import tabulate
 
-from cl_lightning.callbacks.inf_ssm import subspace_drift
+from cl_lightning.callbacks.vim.inf_ssm import subspace_drift
 from cl_lightning.vim import Vim, network
 from cl_lightning.vim.observability import DISTANCES
 from cl_lightning.vim.scan import plain

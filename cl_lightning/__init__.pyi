@@ -1,2 +1,2 @@
-from .errors import InputError as InputError
-from .runs.model import load as load
+from .inference.model import load as load
+from .utils.errors import InputError as InputError

@@ -18,10 +18,10 @@ from pathlib import Path
 from typing import Any, cast
 
 import cl_lightning
-from cl_lightning.errors import InputError, suggest
-from cl_lightning.escaping import printable
 from cl_lightning.runs import config
-from cl_lightning.stopping import ending_on_signals, fail, is_speaker
+from cl_lightning.utils.errors import InputError, suggest
+from cl_lightning.utils.escaping import printable
+from cl_lightning.utils.signals import ending_on_signals, fail, is_speaker
 
 
 @contextmanager
@@ -65,7 +65,7 @@ def test(run: Path, weights: Path | None, flags: list[str]) -> None:
 def predict(model: Path, paths: list[Path], top_k: int, format: str, device: str | None, weights: Path | None) -> None:
     """Print the likeliest class of each image, in files and below folders."""
     predictions = _load(model, device, weights).stream(paths, top_k)
-    from cl_lightning.runs.listing import WRITERS
+    from cl_lightning.inference.listing import WRITERS
 
     cast(Any, sys.stdout).reconfigure(encoding="utf-8")
     WRITERS[format](predictions, sys.stdout)

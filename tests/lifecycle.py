@@ -10,7 +10,8 @@ import toys
 
 import cl_lightning
 from cl_lightning.cli import main
-from cl_lightning.runs import dashboard, verbs
+from cl_lightning.monitoring import dashboard
+from cl_lightning.runs import verbs
 from cl_lightning.tasks import TaskModule
 
 RESUMED = ("between_tasks", "within_a_task")
@@ -53,7 +54,7 @@ def go_through(device, settings, more_images):
     os.chdir(device)
     _watch_epochs(device)
     if device == "cpu":
-        dashboard.records.add = lambda *_: None  # its pictures take much of a toy run's time
+        dashboard.events.add = lambda *_: None  # its pictures take much of a toy run's time
     on_device = f"--trainer.accelerator={device}"
     main(["fit", *settings, on_device, "--run_dir=fit"])
     main(["learn", "fit", str(more_images), on_device, "--run_dir=learn"])

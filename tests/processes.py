@@ -16,14 +16,15 @@ from typing import NamedTuple
 
 import torch
 
-from cl_lightning import stopping
 from cl_lightning.cli import main
-from cl_lightning.runs import folder, pace
-from cl_lightning.tasks import TaskModule, cache
+from cl_lightning.data import cache
+from cl_lightning.runs import folder
+from cl_lightning.tasks import TaskModule
+from cl_lightning.utils import signals, time_budget
 
 PATIENCE = 120
 CONTEXT = multiprocessing.get_context("forkserver")
-PACKAGES = ("runs.verbs", "vim.module", "vim.scan.cpu", "clip.int16", "data.datamodule")
+PACKAGES = ("runs.verbs", "vim.module", "vim.scan.cpu", "kernels.int16", "data.datamodule")
 CONTEXT.set_forkserver_preload(
     [*(f"cl_lightning.{name}" for name in PACKAGES), "torch._dynamo", "sklearn.datasets", "matplotlib.figure", "pytest"]
 )
@@ -77,7 +78,7 @@ def _run(work, environment, cwd, logs, fault):
     sys.stdout, sys.stderr = (os.fdopen(number, "w", 1) for number in (1, 2))
     faulthandler.dump_traceback_later(PATIENCE, exit=True, file=2)  # which shows where a rank hangs
     torch.set_num_threads(1)
-    pace.EVERY_SECONDS = folder.WORK_PER_SAVE = cache.WRITE_EVERY_SECONDS = stopping.SECONDS_TO_REPORT = 0
+    time_budget.EVERY_SECONDS = folder.WORK_PER_SAVE = cache.WRITE_EVERY_SECONDS = signals.SECONDS_TO_REPORT = 0
     TaskModule.on_validation_end = lambda module: _demand_equal_ranks(module)
     if fault:
         _before(*fault)

@@ -8,13 +8,18 @@ import cl_lightning
 LAYERS = [
     {"__main__"},
     {"cli"},
-    {"report", "stopping"},
+    {"report", "inference"},
     {"runs"},
+    {"monitoring"},
     {"callbacks"},
-    {"clip", "vim", "data"},
+    {"clip", "vim"},
+    {"frozen", "finetune"},
+    {"heads"},
+    {"encoders"},
+    {"data"},
     {"tasks"},
-    {"files"},
-    {"__init__", "benchmarks", "drawing", "errors", "escaping", "lanes", "products"},
+    {"kernels"},
+    {"__init__", "utils"},
 ]
 
 

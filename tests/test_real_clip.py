@@ -11,11 +11,11 @@ from torchvision.transforms.functional import pil_to_tensor
 
 from cl_lightning.cli import main
 from cl_lightning.clip import ClipEncoder
-from cl_lightning.clip.tower import build_tower
 from cl_lightning.data import TaskDataModule
 from cl_lightning.data.images import FileImage
-from cl_lightning.errors import InputError
-from cl_lightning.tasks.ranks import ALONE
+from cl_lightning.encoders.tower import build_tower
+from cl_lightning.tasks.distributed import ALONE
+from cl_lightning.utils.errors import InputError
 
 
 @pytest.fixture(scope="module", autouse=True)

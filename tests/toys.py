@@ -20,14 +20,14 @@ from safetensors.torch import load_file, save_file
 from sklearn.datasets import load_sample_images
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from cl_lightning.callbacks.task_metrics import TaskMetrics
 from cl_lightning.cli import main
 from cl_lightning.clip import ClipModule
 from cl_lightning.data import TaskDataModule
+from cl_lightning.finetune.augmentation import Augmentation
+from cl_lightning.monitoring.metrics import TaskMetrics
 from cl_lightning.runs import config
 from cl_lightning.tasks.loop import TRAINER_SETTINGS
 from cl_lightning.vim import VimModule
-from cl_lightning.vim.augmentation import Augmentation
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"

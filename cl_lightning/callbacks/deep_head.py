@@ -11,14 +11,14 @@ from lightning import LightningModule, Trainer
 from torch import Tensor
 
 from cl_lightning.clip import ClipModule
-from cl_lightning.clip.discriminants import discriminants
-from cl_lightning.clip.head import Head, unit_parts
-from cl_lightning.clip.head_fit import MOST_CLASSES, fit_layer
-from cl_lightning.clip.moments import Moments
-from cl_lightning.clip.tower import FEATURES
-from cl_lightning.errors import InputError, some
+from cl_lightning.encoders.tower import FEATURES
+from cl_lightning.heads.deep_fit import MOST_CLASSES, fit_layer
+from cl_lightning.heads.lda import discriminants
+from cl_lightning.heads.linear import Head, unit_parts
+from cl_lightning.heads.moments import Moments
 from cl_lightning.tasks import Mechanism
 from cl_lightning.tasks.samples import Subset, places_in_class
+from cl_lightning.utils.errors import InputError, some
 
 TOKENS = ("class_10", "class_11", "class_12", "centre_7", "centre_9", "centre_11", "mean_8", "mean_10")
 BLOCKS = 12

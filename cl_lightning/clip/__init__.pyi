@@ -1,2 +1,2 @@
-from .encoder import ClipEncoder as ClipEncoder
+from .module import ClipEncoder as ClipEncoder
 from .module import ClipModule as ClipModule

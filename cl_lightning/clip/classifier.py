@@ -8,14 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cl_lightning.clip.encoder import ClipEncoder
 from cl_lightning.clip.fmm import FeatureModulation, LowRank, cosines
-from cl_lightning.clip.head import Head
-from cl_lightning.clip.tower import FEATURES
-from cl_lightning.errors import InputError
-from cl_lightning.tasks.framing import framing_of
-from cl_lightning.tasks.pipeline import PROBABILITIES, Encoded
+from cl_lightning.data.framing import framing_of
+from cl_lightning.data.pipeline import PROBABILITIES, Encoded
+from cl_lightning.encoders.encoder import ClipEncoder
+from cl_lightning.encoders.tower import FEATURES
+from cl_lightning.heads.linear import Head
 from cl_lightning.tasks.samples import ImageRef
+from cl_lightning.utils.errors import InputError
 
 
 class ClipClassifier:

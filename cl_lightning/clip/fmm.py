@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cl_lightning.products import linear
+from cl_lightning.kernels.matmul import linear
 
 
 def cosines(features: Tensor, text: Tensor) -> Tensor:

@@ -9,15 +9,15 @@ from jsonargparse.typing import NonNegativeFloat, NonNegativeInt, PositiveFloat,
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 
-from cl_lightning.clip.encoder import ClipEncoder
 from cl_lightning.clip.fmm import FeatureModulation, cosines
-from cl_lightning.clip.head import Head
-from cl_lightning.clip.prompts import as_written, prompt_names
-from cl_lightning.clip.table import columns
-from cl_lightning.clip.tower import FEATURES
-from cl_lightning.errors import InputError, some
+from cl_lightning.encoders.encoder import ClipEncoder
+from cl_lightning.encoders.prompts import as_written, prompt_names
+from cl_lightning.encoders.table import columns
+from cl_lightning.encoders.tower import FEATURES
+from cl_lightning.heads.linear import Head
 from cl_lightning.tasks import TaskModule
 from cl_lightning.tasks.samples import FeatureOrigin, Samples
+from cl_lightning.utils.errors import InputError, some
 
 ROWS_AT_ONCE = 256
 

@@ -7,9 +7,9 @@ from lightning import Trainer
 from lightning.pytorch.utilities import suggested_max_num_workers
 from torch import Tensor
 
+from cl_lightning.data.workers import MOST_WORKERS, can_fork, in_workers
 from cl_lightning.tasks import Batch
 from cl_lightning.tasks.samples import Inputs
-from cl_lightning.tasks.workers import MOST_WORKERS, can_fork, in_workers
 
 IMAGES_PER_SPAWN = 1000  # workers start anew in each epoch, and one that is not forked takes seconds to import PyTorch
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 
-from cl_lightning.data.source import Source, canonical
-from cl_lightning.errors import InputError, some
-from cl_lightning.files import read_text
-from cl_lightning.tasks.seeding import stable_hash
+from cl_lightning.data.sources.source import Source, canonical
+from cl_lightning.utils.errors import InputError, some
+from cl_lightning.utils.files import read_text
+from cl_lightning.utils.seeding import stable_hash
 
 
 @dataclass(frozen=True)

@@ -11,16 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cl_lightning.data.cache import FeatureCache
+from cl_lightning.data.checking import Fault, decode_each, refuse_unreadable
 from cl_lightning.data.images import pixel_content
 from cl_lightning.data.scenes import SIDE, find_scenes, thumbnail
-from cl_lightning.data.source import Source
+from cl_lightning.data.sources.source import Source
 from cl_lightning.data.splits import NOT_LEARNT, fingerprints, learnt_as
-from cl_lightning.errors import InputError, blame
-from cl_lightning.escaping import printable
-from cl_lightning.tasks.cache import FeatureCache
-from cl_lightning.tasks.checking import Fault, decode_each, refuse_unreadable
-from cl_lightning.tasks.ranks import Ranks
+from cl_lightning.tasks.distributed import Ranks
 from cl_lightning.tasks.samples import DECODING_FAULTS, Samples
+from cl_lightning.utils.errors import InputError, blame
+from cl_lightning.utils.escaping import printable
 
 log = logging.getLogger(__name__)
 

@@ -10,19 +10,18 @@ from jsonargparse.typing import NonNegativeInt, OpenUnitInterval, PositiveInt
 from lightning import LightningDataModule
 from torch import Tensor
 
-from cl_lightning.benchmarks import BenchmarkName
 from cl_lightning.data.classes import Benchmark, learning_order
 from cl_lightning.data.duplicates import Findings, Handling, Screened, screen
-from cl_lightning.data.roots import read_source
-from cl_lightning.data.source import Source, canonical
+from cl_lightning.data.framing import Framing, framing_of
+from cl_lightning.data.sources.roots import read_source
+from cl_lightning.data.sources.source import Source, canonical
 from cl_lightning.data.splits import cap, fingerprints, hold_out, split_by_list, split_hash
-from cl_lightning.errors import InputError, some
 from cl_lightning.tasks import Scenario
-from cl_lightning.tasks.framing import Framing, framing_of
-from cl_lightning.tasks.ranks import Ranks
+from cl_lightning.tasks.distributed import Ranks
 from cl_lightning.tasks.samples import FeatureOrigin, Samples
-from cl_lightning.tasks.scenario import task_sizes
+from cl_lightning.tasks.scenario import BenchmarkName, task_sizes
 from cl_lightning.tasks.scores import Coverage
+from cl_lightning.utils.errors import InputError, some
 
 
 class Splits(NamedTuple):

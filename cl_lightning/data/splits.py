@@ -8,10 +8,10 @@ from pathlib import Path, PureWindowsPath
 import torch
 from torch import Tensor
 
-from cl_lightning.data.source import ids_of
-from cl_lightning.errors import InputError, some
-from cl_lightning.files import read_text
+from cl_lightning.data.sources.source import ids_of
 from cl_lightning.tasks.samples import Samples, places_in_class
+from cl_lightning.utils.errors import InputError, some
+from cl_lightning.utils.files import read_text
 
 log = logging.getLogger(__name__)
 

@@ -10,16 +10,15 @@ from typing import Any
 
 import yaml
 
-from cl_lightning.errors import InputError, blame, some
-from cl_lightning.files import check_format, read_text
 from cl_lightning.runs.config import Settings
+from cl_lightning.runs.formats import CHECKPOINT, CONFIG, CONFIG_HEADER, RESULTS, RESULTS_VERSION, coverage
 from cl_lightning.runs.identity import essence, that_matter
 from cl_lightning.runs.methods import method_of
-from cl_lightning.runs.names import CHECKPOINT, CONFIG, CONFIG_HEADER, RESULTS
 from cl_lightning.runs.papers import Figures, figures_for
-from cl_lightning.runs.results import FORMAT_VERSION, coverage
 from cl_lightning.runs.upgrade import upgrade, upgrade_results
 from cl_lightning.tasks.scores import NAMES, Accuracies, Coverage, seen_accuracy
+from cl_lightning.utils.errors import InputError, blame, some
+from cl_lightning.utils.files import check_format, read_text
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +67,7 @@ def read_run(folder: Path) -> Run:
         flags, unseeded = that_matter(settings), essence(settings | {"seed_everything": None})
     with blame(f"{folder / RESULTS} is damaged", *faults):
         results = json.loads(read_text(folder / RESULTS))
-        check_format(folder / RESULTS, results["format_version"], FORMAT_VERSION)
+        check_format(folder / RESULTS, results["format_version"], RESULTS_VERSION)
         results = upgrade_results(results)
         source, counts, sizes = results["provenance"], results["test_counts"], [*map(int, results["task_sizes"])]
         matrix = [[*map(_number, row)] for row in results["accuracy_matrix"]]

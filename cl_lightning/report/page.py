@@ -10,10 +10,10 @@ import jinja2
 import numpy as np
 from tqdm import tqdm
 
-from cl_lightning.drawing import Drawing, accuracy_map, rendered, whole_ticks
-from cl_lightning.escaping import printable
 from cl_lightning.report.groups import Group, Row, spread
 from cl_lightning.report.tables import LEGEND, cells
+from cl_lightning.utils.escaping import printable
+from cl_lightning.utils.plots import Drawing, accuracy_map, rendered, whole_ticks
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8c6d31")
 MARKERS = {"o": "●", "s": "■", "^": "▲", "D": "◆", "v": "▼"}  # Matplotlib's names, and how the table shows them

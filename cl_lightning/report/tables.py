@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 
 from tabulate import LATEX_ESCAPE_RULES, tabulate
 
-from cl_lightning.escaping import for_csv, for_markdown, printable
 from cl_lightning.report.groups import Group, Row
 from cl_lightning.tasks.scores import NAMES
+from cl_lightning.utils.escaping import for_csv, for_markdown, printable
 
 LEGEND = "Scores are in percent, as mean ± standard deviation over the seeds."
 LATEX = LATEX_ESCAPE_RULES | {"±": r"$\pm$", "×": r"$\times$", "|": r"\textbar{}", "[": "{[}", "*": "{*}"}

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from pkgutil import resolve_name
 
-from cl_lightning.errors import InputError, blame
-from cl_lightning.files import replacing
 from cl_lightning.report.finding import find_runs
 from cl_lightning.report.groups import group
 from cl_lightning.report.tables import LEGEND, as_text
+from cl_lightning.utils.errors import InputError, blame
+from cl_lightning.utils.files import replacing
 
 FORMATS = {".html": "page:as_html", ".md": "tables:as_markdown", ".csv": "tables:as_csv", ".tex": "tables:as_latex"}
 OWN_TEXT = {  # how a report starts and ends, in any release

@@ -8,10 +8,10 @@ from zipfile import ZipFile
 
 import torch
 
-from cl_lightning.errors import InputError, blame
-from cl_lightning.files import check_format, replacing
-from cl_lightning.runs.names import CHECKPOINT, is_export
+from cl_lightning.runs.formats import CHECKPOINT, is_export
 from cl_lightning.runs.upgrade import upgrade_checkpoint
+from cl_lightning.utils.errors import InputError, blame
+from cl_lightning.utils.files import check_format, replacing
 
 FORMAT_VERSION = 3
 

@@ -6,11 +6,11 @@ from typing import Any, get_args
 
 import yaml
 
-from cl_lightning.benchmarks import BenchmarkName
-from cl_lightning.errors import InputError, blame, some, suggest
-from cl_lightning.files import read_text
-from cl_lightning.runs.names import CONFIG_HEADER
+from cl_lightning.runs.formats import CONFIG_HEADER
 from cl_lightning.runs.upgrade import upgrade
+from cl_lightning.tasks.scenario import BenchmarkName
+from cl_lightning.utils.errors import InputError, blame, some, suggest
+from cl_lightning.utils.files import read_text
 
 BUNDLED = Path(__file__).parents[1] / "configs"
 Settings = dict[str, Any]

@@ -19,16 +19,16 @@ from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
-from cl_lightning.callbacks.update_overlap import UpdateOverlap
-from cl_lightning.clip.weights import ClipWeights
+from cl_lightning.callbacks.clip.update_overlap import UpdateOverlap
 from cl_lightning.data import TaskDataModule
-from cl_lightning.errors import InputError, blame, suggest
+from cl_lightning.encoders.open_clip import ClipWeights
 from cl_lightning.runs import launch
 from cl_lightning.runs.config import Settings, flatten
+from cl_lightning.runs.config_errors import explain, refuse_nulls
 from cl_lightning.runs.folder import CheckpointIO
-from cl_lightning.runs.hints import explain, refuse_nulls
 from cl_lightning.tasks import Mechanism, TaskModule
 from cl_lightning.tasks.loop import TRAINER_SETTINGS
+from cl_lightning.utils.errors import InputError, blame, suggest
 
 # The run folder does the checkpoints. One device is the fastest for a module as small as the FMM.
 FIXED = TRAINER_SETTINGS | {"enable_checkpointing": False}

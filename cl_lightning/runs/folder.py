@@ -12,20 +12,19 @@ import yaml
 from lightning import LightningModule, Trainer
 from lightning.pytorch.plugins import TorchCheckpointIO
 
-from cl_lightning.callbacks.task_metrics import TaskMetrics
-from cl_lightning.errors import InputError, blame, some
-from cl_lightning.files import claiming, read_text, replacing
+from cl_lightning.monitoring.metrics import TaskMetrics
 from cl_lightning.runs import provenance
 from cl_lightning.runs.checkpoint import read_checkpoint, write_checkpoint
 from cl_lightning.runs.config import Settings, flatten
-from cl_lightning.runs.hints import defaults
+from cl_lightning.runs.config_errors import defaults
+from cl_lightning.runs.formats import CHECKPOINT, CONFIG, CONFIG_HEADER, RESULTS, Results, is_export
 from cl_lightning.runs.identity import differences, essence, portable
-from cl_lightning.runs.names import CHECKPOINT, CONFIG, CONFIG_HEADER, RESULTS, is_export
-from cl_lightning.runs.pace import Pace
-from cl_lightning.runs.results import Results
-from cl_lightning.runs.sameness import OTHER_IMAGES, SameWeights, change_since
+from cl_lightning.runs.weight_check import OTHER_IMAGES, SameWeights, change_since
 from cl_lightning.tasks import Mechanism, TaskModule, loop
-from cl_lightning.tasks.ranks import Ranks
+from cl_lightning.tasks.distributed import Ranks
+from cl_lightning.utils.errors import InputError, blame, some
+from cl_lightning.utils.files import claiming, read_text, replacing
+from cl_lightning.utils.time_budget import Pace
 
 WORK_PER_SAVE = 50
 

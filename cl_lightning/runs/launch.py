@@ -18,11 +18,11 @@ from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEn
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch.nn.parallel import DistributedDataParallel
 
-from cl_lightning.errors import InputError, SharedError, blame, some
 from cl_lightning.runs.config import Settings
 from cl_lightning.runs.identity import differences, essence
 from cl_lightning.tasks import loop
-from cl_lightning.tasks.ranks import Ranks
+from cl_lightning.tasks.distributed import Ranks
+from cl_lightning.utils.errors import InputError, SharedError, blame, some
 
 PARENT = "CL_LIGHTNING_PARENT"  # the process id of the rank that starts a node's others
 PATIENCE = timedelta(hours=6)  # a node with a warm feature cache waits for one with a cold one

@@ -1,7 +1,7 @@
 """Names a run's method, by the mechanisms that it had."""
 
 from cl_lightning.runs.config import Settings, flatten
-from cl_lightning.runs.results import Results
+from cl_lightning.runs.formats import Results
 
 HDSD = {"GaussianReplay": "replay", "GfmFusion": "GFM", "Hlm": "HLM"}
 HDSD |= {"SparseLoss": "sparse loss", "CentreLoss": "centre loss"}

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from cl_lightning.runs import config
 from cl_lightning.runs.config import Settings
+from cl_lightning.runs.formats import Results
 from cl_lightning.runs.identity import FREE, that_matter, weight_differences
 from cl_lightning.runs.methods import method_of
-from cl_lightning.runs.results import Results
 
 TASKS = ("data.base_classes", "data.increment")  # which choose among the figures
 

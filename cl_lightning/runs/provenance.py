@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from cl_lightning.callbacks.task_metrics import TaskMetrics
+from cl_lightning.monitoring.metrics import TaskMetrics
 from cl_lightning.runs.config import Settings
+from cl_lightning.runs.formats import RESULTS_VERSION, Results
 from cl_lightning.runs.methods import method_of
 from cl_lightning.runs.papers import figures_for
-from cl_lightning.runs.results import FORMAT_VERSION, Results
 from cl_lightning.tasks import TaskModule
 
 PACKAGES = ("cl-lightning", "torch", "lightning", "open_clip_torch", "timm", "numba")
@@ -43,7 +43,7 @@ def collect(module: TaskModule, metrics: TaskMetrics, settings: Settings, conten
     device, summary = module.trainer.strategy.root_device, metrics.summary()
     coverage = module.data.coverage(sum(module.scenario.task_sizes[: len(metrics.matrix)]))
     results = {
-        "format_version": FORMAT_VERSION,
+        "format_version": RESULTS_VERSION,
         "classes": list(module.scenario.classes),
         "task_sizes": list(module.scenario.task_sizes),
         "test_counts": metrics.counts,

@@ -10,31 +10,31 @@ from typing import Any, cast
 import torch
 
 from cl_lightning.callbacks import DeepHead
-from cl_lightning.callbacks.confusions import Confusions
-from cl_lightning.callbacks.task_metrics import TaskMetrics
 from cl_lightning.clip import ClipModule
-from cl_lightning.clip.tower import FEATURES
 from cl_lightning.data import TaskDataModule
-from cl_lightning.data.features import refuse_overwriting, write_features
-from cl_lightning.errors import InputError
-from cl_lightning.files import claiming, file_sha256
-from cl_lightning.runs import config, results, summaries
+from cl_lightning.data.sources.features import refuse_overwriting, write_features
+from cl_lightning.encoders.tower import FEATURES
+from cl_lightning.monitoring import console
+from cl_lightning.monitoring.console import TaskProgress
+from cl_lightning.monitoring.dashboard import Dashboard
+from cl_lightning.monitoring.events import EventLogger
+from cl_lightning.monitoring.metrics import Confusions, TaskMetrics
+from cl_lightning.runs import config, formats
 from cl_lightning.runs.checkpoint import read_finished
-from cl_lightning.runs.dashboard import Dashboard
-from cl_lightning.runs.events import EventLogger
 from cl_lightning.runs.experiment import Experiment
 from cl_lightning.runs.folder import RunFolder
 from cl_lightning.runs.identity import LEARNING
 from cl_lightning.runs.launch import launched
-from cl_lightning.runs.progress import TaskProgress
-from cl_lightning.runs.sameness import SameWeights
+from cl_lightning.runs.weight_check import SameWeights
 from cl_lightning.tasks import Mechanism
-from cl_lightning.tasks.inheritance import Inheritance
+from cl_lightning.tasks.previous_run import Inheritance
+from cl_lightning.utils.errors import InputError
+from cl_lightning.utils.files import claiming, file_sha256
 
 OWN_DATA = ("validation_share", "images_per_class")  # settings that were for a run's own data alone
 
 
-def _train(experiment: Experiment, path: Path, started: float, *checks: Mechanism) -> tuple[results.Results, bool]:
+def _train(experiment: Experiment, path: Path, started: float, *checks: Mechanism) -> tuple[formats.Results, bool]:
     """Run or resume in the folder `path`. Return the results, and whether this rank is the one to show them."""
     metrics, chosen = TaskMetrics(), experiment.config_init.trainer
     folder = RunFolder(path, experiment.resolved, metrics, started)
@@ -54,7 +54,7 @@ def _train(experiment: Experiment, path: Path, started: float, *checks: Mechanis
     return folder.results, trainer.is_global_zero
 
 
-def fit(settings: config.Settings, name: str, flags: Sequence[str], weights: Path | None = None) -> results.Results:
+def fit(settings: config.Settings, name: str, flags: Sequence[str], weights: Path | None = None) -> formats.Results:
     started = time.monotonic()
     experiment = Experiment("fit", settings, flags, weights)
     data = experiment.datamodule
@@ -62,7 +62,7 @@ def fit(settings: config.Settings, name: str, flags: Sequence[str], weights: Pat
     path = Path(experiment.config.run_dir or f"runs/{name}_seed{experiment.config.seed_everything}").expanduser()
     outcome, is_shown = _train(experiment, path, started)
     if is_shown:
-        print("", summaries.table(outcome), *summaries.caveats(outcome, data), f"Saved in {path}", sep="\n")
+        print("", console.table(outcome), *console.caveats(outcome, data), f"Saved in {path}", sep="\n")
     return outcome
 
 
@@ -82,14 +82,14 @@ def learn(run: Path, folder: Path, run_dir: Path | None, flags: Sequence[str], w
     experiment.model.inheritance = Inheritance(checkpoint["state_dict"], checkpoint["callbacks"], file_sha256(source))
     outcome, is_shown = _train(experiment, path, started, SameWeights(run, checkpoint["results"]))
     if is_shown:
-        print("", summaries.additions(outcome, data), *summaries.caveats(outcome, data), f"Saved in {path}", sep="\n")
+        print("", console.additions(outcome, data), *console.caveats(outcome, data), f"Saved in {path}", sep="\n")
     return path
 
 
 def _knowing(experiment: Experiment, checkpoint: dict[str, Any], is_its_data: bool) -> TaskDataModule:
     """Tell the data of a model's classes, and of the images to skip: in its own data, those that its run skipped."""
     data = experiment.datamodule
-    data.known = results.scenario(checkpoint["results"])
+    data.known = formats.scenario(checkpoint["results"])
     data.learnt_before = checkpoint["learnt_before" if is_its_data else "learnt_images"]
     data.repeats_before = checkpoint["repeated_images"]
     data.follow(checkpoint["results"]["provenance"], is_its_data)
@@ -125,9 +125,7 @@ def test(run: Path, flags: Sequence[str], weights: Path | None = None) -> TaskMe
         ranks.demand_same(f"{path}", reported)
         trainer.test(experiment.model, datamodule=data, ckpt_path=path, verbose=False)
     if trainer.is_global_zero:
-        print(
-            summaries.comparison(metrics, reported, data, is_own), *summaries.findings(data.splits.findings), sep="\n"
-        )
+        print(console.comparison(metrics, reported, data, is_own), *console.findings(data.splits.findings), sep="\n")
         if is_own and reported["provenance"].get("learnt_scored_images"):
             print("The model has learnt from these images since, which flatters it. Pass others as --data.root.")
     return metrics
@@ -159,5 +157,5 @@ def encode(settings: config.Settings, out: Path, flags: Sequence[str], weights: 
             splits = [source.train, source.test]
             write_features(out, source.classes, splits, table, replace(origin, widths=widths, depth=depth))
             print(f"Wrote the features of {len(splits[0]):,} training and {len(splits[1]):,} test images to {out}")
-            for line in summaries.findings(found):
+            for line in console.findings(found):
                 print(line)

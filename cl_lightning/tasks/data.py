@@ -5,8 +5,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from cl_lightning.tasks.framing import Framing
-from cl_lightning.tasks.samples import FeatureOrigin, Inputs, Samples, Subset
+from cl_lightning.tasks.samples import FeatureOrigin, Framing, Inputs, Samples, Subset
 from cl_lightning.tasks.scenario import Scenario
 from cl_lightning.tasks.scores import Coverage
 

@@ -9,21 +9,18 @@ from lightning import Callback, LightningModule
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from cl_lightning.drawing import Drawing
-from cl_lightning.errors import InputError, blame
 from cl_lightning.tasks import loop
 from cl_lightning.tasks.batch import Batch, Step
 from cl_lightning.tasks.data import TaskData
-from cl_lightning.tasks.finite import FiniteGuard
-from cl_lightning.tasks.heap import HeapTrim
-from cl_lightning.tasks.inheritance import Inheritance, grown
+from cl_lightning.tasks.distributed import Ranks
+from cl_lightning.tasks.guards import FiniteGuard, HeapTrim, demand_storable
 from cl_lightning.tasks.mechanism import Mechanism
-from cl_lightning.tasks.ranks import Ranks
+from cl_lightning.tasks.previous_run import Inheritance, grown
 from cl_lightning.tasks.samples import Inputs, Samples
-from cl_lightning.tasks.scenario import Scenario
-from cl_lightning.tasks.schedule import EpochSchedule
-from cl_lightning.tasks.seeding import stable_hash
-from cl_lightning.tasks.storable import demand_storable
+from cl_lightning.tasks.scenario import EpochSchedule, Scenario
+from cl_lightning.utils.errors import InputError, blame
+from cl_lightning.utils.plots import Drawing
+from cl_lightning.utils.seeding import stable_hash
 
 Kind = TypeVar("Kind", bound=Mechanism)
 

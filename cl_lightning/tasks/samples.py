@@ -5,16 +5,17 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from PIL.Image import DecompressionBombError, Image
 from torch import Tensor
 from tqdm import tqdm
 
-from cl_lightning.tasks.ranks import ALONE, Ranks
+from cl_lightning.tasks.distributed import ALONE, Ranks
 
 DECODING_FAULTS = (OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error, DecompressionBombError)
+Framing = Literal["whole", "crop"]  # the latter is each network's own centre crop
 UNREADABLE = b""  # in place of a content key
 
 

@@ -1,10 +1,14 @@
-"""Which classes each task teaches."""
+"""Which classes each task teaches, and which epochs it takes."""
 
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
+from typing import Literal
 
-from cl_lightning.errors import InputError
+from cl_lightning.utils.errors import InputError
 
+BenchmarkName = Literal["cifar100", "imagenet100", "imagenet_r", "caltech256", "digits"]
 MOST_CLASSES = 10_000  # HDSD keeps 1 MB a class, and compares the prompts of all pairs
 
 
@@ -46,3 +50,26 @@ def task_sizes(classes: int, base_classes: int, increment: int) -> tuple[int, ..
         raise InputError(f"--data.base_classes is {base_classes}, but the data has only {classes} classes.")
     rest = (min(increment, classes - start) for start in range(base_classes, classes, increment))
     return (base_classes, *rest) if base_classes else tuple(rest)
+
+
+class EpochSchedule:
+    """Lays all tasks' epochs end to end, so that one `trainer.fit` runs them.
+
+    >>> EpochSchedule([2, 3]).task_of(2)
+    1
+    """
+
+    def __init__(self, epochs_per_task: Iterable[int]) -> None:
+        self._bounds = [0, *accumulate(epochs_per_task)]
+
+    @property
+    def total(self) -> int:
+        return self._bounds[-1]
+
+    def epochs(self, task: int) -> range:
+        """Return the epochs of the run that `task` takes."""
+        return range(self._bounds[task], self._bounds[task + 1])
+
+    def task_of(self, epoch: int) -> int:
+        """Return the task of an epoch. A finished run stays in its last task."""
+        return bisect_right(self._bounds, min(epoch, self.total - 1)) - 1

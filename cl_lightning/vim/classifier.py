@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cl_lightning.tasks.framing import framing_of
-from cl_lightning.tasks.pipeline import PROBABILITIES, DecodedBatches, Encoded, in_turn
+from cl_lightning.data.framing import framing_of
+from cl_lightning.data.pipeline import PROBABILITIES, DecodedBatches, Encoded, in_turn
+from cl_lightning.finetune.augmentation import Augmentation, Transform, normalised
 from cl_lightning.tasks.samples import ImageRef
-from cl_lightning.vim.augmentation import Augmentation, Transform, normalised
 from cl_lightning.vim.network import CosineHead, Vim
 from cl_lightning.vim.scan import back_ends
 

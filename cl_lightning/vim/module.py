@@ -13,15 +13,15 @@ from timm.optim import param_groups_weight_decay
 from timm.scheduler import CosineLRScheduler
 from torch import Tensor
 
-from cl_lightning.errors import InputError
-from cl_lightning.files import file_sha256
+from cl_lightning.data.framing import described
+from cl_lightning.finetune.augmentation import Augmentation, Transform
+from cl_lightning.finetune.dataset import Pictures, checked
 from cl_lightning.tasks import Batch, Step, TaskModule
-from cl_lightning.tasks.framing import described
 from cl_lightning.tasks.samples import Inputs, Samples
+from cl_lightning.utils.errors import InputError
+from cl_lightning.utils.files import file_sha256
 from cl_lightning.vim import weights
-from cl_lightning.vim.augmentation import Augmentation, Transform
 from cl_lightning.vim.network import Output, Vim
-from cl_lightning.vim.pictures import Pictures, checked
 from cl_lightning.vim.scan import back_ends
 
 log = logging.getLogger(__name__)

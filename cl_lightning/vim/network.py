@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from timm.layers import PatchEmbed
 from torch import Tensor, nn
 
-from cl_lightning.products import linear
+from cl_lightning.kernels.matmul import linear
 from cl_lightning.vim.scan import causal_conv, selective_scan
 from cl_lightning.vim.systems import System
 

@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from timm.layers import resample_abs_pos_embed
 from torch import Tensor
 
-from cl_lightning.errors import InputError, blame, some
+from cl_lightning.utils.errors import InputError, blame, some
 from cl_lightning.vim.network import Vim, with_middle
 
 OFFICIAL = {  # by width

@@ -6,9 +6,9 @@ import torch.nn.functional as F
 import toys
 
 from cl_lightning.callbacks import BestEpoch, InfSsm, LwfAbc, Snapshot
+from cl_lightning.finetune.augmentation import Augmentation
 from cl_lightning.tasks import Mechanism
 from cl_lightning.vim import Vim, VimModule
-from cl_lightning.vim.augmentation import Augmentation
 from cl_lightning.vim.systems import observe
 
 

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cl_lightning.callbacks import GfmFusion, RapfFusion
-from cl_lightning.callbacks.gfm_fusion import quantile_fusion
-from cl_lightning.callbacks.rapf_fusion import singular_basis_fusion
+from cl_lightning.callbacks.clip.gfm_fusion import quantile_fusion
+from cl_lightning.callbacks.clip.rapf_fusion import singular_basis_fusion
 from cl_lightning.tasks import Mechanism
 
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cl_lightning.callbacks import GaussianReplay, Hlm
-from cl_lightning.callbacks.hlm import decompose, reconstruct, scale_of
+from cl_lightning.callbacks.clip.hlm import decompose, reconstruct, scale_of
 from cl_lightning.tasks import Mechanism
 
 

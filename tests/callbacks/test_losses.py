@@ -4,10 +4,10 @@ import toys
 from safetensors.torch import load_file
 
 from cl_lightning.callbacks import CentreLoss, GaussianReplay, HardPairs, SparseLoss
-from cl_lightning.callbacks.centre_loss import centre_loss
-from cl_lightning.callbacks.hard_pairs import hard_pairs, hinge
-from cl_lightning.callbacks.sparse_loss import sparse_loss
-from cl_lightning.errors import InputError
+from cl_lightning.callbacks.clip.centre_loss import centre_loss
+from cl_lightning.callbacks.clip.hard_pairs import hard_pairs, hinge
+from cl_lightning.callbacks.clip.sparse_loss import sparse_loss
+from cl_lightning.utils.errors import InputError
 
 
 def test_equation_2_worked_by_hand():

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cl_lightning.callbacks import Er, Lucir, Snapshot, XDer
-from cl_lightning.callbacks.er import reservoir
-from cl_lightning.callbacks.lucir import herd, margin_ranking
-from cl_lightning.callbacks.rehearsal import balanced
-from cl_lightning.callbacks.xder import excess, implant, supervised_contrast
+from cl_lightning.callbacks.finetune.er import reservoir
+from cl_lightning.callbacks.finetune.lucir import herd, margin_ranking
+from cl_lightning.callbacks.finetune.rehearsal import balanced
+from cl_lightning.callbacks.finetune.xder import excess, implant, supervised_contrast
 from cl_lightning.tasks import Mechanism
 
 
@@ -181,7 +181,7 @@ def test_xder_trains_the_heads_of_later_tasks_on_two_different_views(monkeypatch
         assert not torch.equal(*vectors.chunk(2))
         return supervised_contrast(vectors, labels, temperature)
 
-    monkeypatch.setattr("cl_lightning.callbacks.xder.supervised_contrast", contrast)
+    monkeypatch.setattr("cl_lightning.callbacks.finetune.xder.supervised_contrast", contrast)
     toys.train_vim(XDer(size=20, constraint=0), with_it := Steps())
     toys.train_vim(XDer(size=20, constraint=0, preparation=0), without := Steps())
     assert not with_it.heads[0][4:].allclose(without.heads[0][4:], atol=1e-3)

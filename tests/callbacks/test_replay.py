@@ -9,9 +9,9 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from cl_lightning.callbacks import CentreLoss, GaussianReplay, GfmFusion, HardPairs, Hlm, PriorCorrection, SparseLoss
-from cl_lightning.callbacks.gaussian_replay import replay_labels
-from cl_lightning.callbacks.prior_correction import log_prior
-from cl_lightning.clip.gaussians import fit_gaussian
+from cl_lightning.callbacks.clip.gaussian_replay import replay_labels
+from cl_lightning.callbacks.clip.prior_correction import log_prior
+from cl_lightning.heads.gaussians import fit_gaussian
 from cl_lightning.tasks import Mechanism
 
 

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from scipy.linalg import subspace_angles
 
 from cl_lightning.callbacks import Hlm
-from cl_lightning.callbacks.hlm import spectrum
-from cl_lightning.callbacks.update_overlap import UpdateOverlap, overlap, update_subspace
+from cl_lightning.callbacks.clip.hlm import spectrum
+from cl_lightning.callbacks.clip.update_overlap import UpdateOverlap, overlap, update_subspace
 
 
 @given(st.integers(0, 99), st.integers(1, 6))

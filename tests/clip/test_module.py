@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 from cl_lightning.clip import ClipEncoder, ClipModule
 from cl_lightning.clip.fmm import FeatureModulation, LowRank
-from cl_lightning.errors import InputError
+from cl_lightning.utils.errors import InputError
 
 
 def test_equation_1_worked_by_hand():

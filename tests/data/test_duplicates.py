@@ -15,8 +15,8 @@ from cl_lightning.cli import main
 from cl_lightning.data import TaskDataModule, scenes
 from cl_lightning.data.classes import Benchmark
 from cl_lightning.data.images import FileImage
-from cl_lightning.errors import InputError
 from cl_lightning.runs import verbs
+from cl_lightning.utils.errors import InputError
 
 PETS = ("cat", "dog")
 

@@ -8,8 +8,8 @@ import pytest
 import toys
 from PIL import Image, ImageCms, ImageDraw, ImageOps, PngImagePlugin
 
+from cl_lightning.data import cache
 from cl_lightning.data.images import decode
-from cl_lightning.tasks import cache
 
 
 def saved(image, kind, **options):

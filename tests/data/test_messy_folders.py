@@ -11,7 +11,7 @@ from PIL import Image
 import cl_lightning
 from cl_lightning.cli import main
 from cl_lightning.data import images
-from cl_lightning.data.folders import read_folders
+from cl_lightning.data.sources.folders import read_folders
 
 NAMES = ["007", "crème brûlée", "犬"]
 
@@ -111,7 +111,7 @@ def test_unreadable_images_of_all_splits_are_listed_before_any_is_encoded(toy_cl
     bad[1].write_bytes(b"")
     Image.new("F", (9, 9)).save(bad[2], "TIFF")
     bad[3].symlink_to("nowhere")
-    monkeypatch.delattr("cl_lightning.clip.table._encode")
+    monkeypatch.delattr("cl_lightning.encoders.table._encode")
     with pytest.raises(SystemExit) as error:
         toys.fit_folder("photos", "run", toy_clip)
     assert [line.strip().partition(":")[0] for line in str(error.value).splitlines()[1:]] == list(map(str, bad))

@@ -15,9 +15,9 @@ from torchvision.datasets import CIFAR100, cifar
 
 from cl_lightning.data import TaskDataModule
 from cl_lightning.data.classes import Benchmark
-from cl_lightning.data.roots import read_source
-from cl_lightning.errors import InputError
+from cl_lightning.data.sources.roots import read_source
 from cl_lightning.tasks import Scenario
+from cl_lightning.utils.errors import InputError
 
 
 def ready(root=None, stage="fit", **settings):

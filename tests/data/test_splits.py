@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cl_lightning.data.classes import learning_order
-from cl_lightning.data.source import ids_of
+from cl_lightning.data.sources.source import ids_of
 from cl_lightning.data.splits import cap, hold_out, split_by_list, split_hash
-from cl_lightning.errors import InputError
 from cl_lightning.tasks.samples import Samples
+from cl_lightning.utils.errors import InputError
 
 sizes = st.lists(st.integers(1, 30), min_size=1, max_size=5)
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 import toys
 
-from cl_lightning.data.roots import read_source
-from cl_lightning.errors import InputError
+from cl_lightning.data.sources.roots import read_source
+from cl_lightning.utils.errors import InputError
 
 PETS = {"0.jpg": "cat", "1.jpg": "crème, brûlée", "2.jpg": "cat", "3.jpg": "007"}
 CLEAN = 'path,label\nimg/0.jpg,cat\nimg/1.jpg,"crème, brûlée"\nimg/2.jpg,cat\nimg/3.jpg,007\n'

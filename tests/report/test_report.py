@@ -12,16 +12,16 @@ from scipy.stats import binomtest
 
 from cl_lightning.cli import main
 from cl_lightning.data.classes import Benchmark
-from cl_lightning.errors import InputError
 from cl_lightning.report.finding import find_runs
 from cl_lightning.report.groups import group
 from cl_lightning.report.page import mean_matrix
 from cl_lightning.report.writing import report
 from cl_lightning.runs import config
 from cl_lightning.runs.experiment import Experiment
-from cl_lightning.runs.names import CONFIG_HEADER
+from cl_lightning.runs.formats import CONFIG_HEADER
 from cl_lightning.runs.papers import figures_for
 from cl_lightning.tasks.scores import summarise
+from cl_lightning.utils.errors import InputError
 
 VIM = {
     "model": "Vim, width 384, depth 24, patch_size 16, image_size 224, states 16",

@@ -11,8 +11,8 @@ import toys
 from PIL import Image
 
 from cl_lightning.cli import main
-from cl_lightning.clip.tower import Tower
 from cl_lightning.data.images import decode
+from cl_lightning.encoders.tower import Tower
 from cl_lightning.tasks import TaskModule
 
 PHOTOS = "--config base/hdsd --data.root photos"

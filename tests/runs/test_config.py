@@ -8,9 +8,9 @@ from safetensors.torch import load_file
 
 from cl_lightning.cli import main
 from cl_lightning.data.classes import Benchmark
-from cl_lightning.errors import InputError
 from cl_lightning.runs import config
 from cl_lightning.runs.experiment import Experiment
+from cl_lightning.utils.errors import InputError
 
 OVERLAYS = toys.CLIP_OVERLAYS
 EXPERIMENTS = [name for name in config.bundled() if name not in (*OVERLAYS, *toys.VIM_OVERLAYS, "folder.yaml")]

@@ -12,8 +12,9 @@ import toys
 from filelock import FileLock
 
 from cl_lightning.cli import main
-from cl_lightning.runs import config, folder, pace, verbs
+from cl_lightning.runs import config, folder, verbs
 from cl_lightning.tasks import TaskModule
+from cl_lightning.utils import time_budget
 
 STORED = Path(__file__).parent / "stored"
 
@@ -53,7 +54,7 @@ def test_an_interrupted_run_goes_on_to_the_same_weights(
 ):
     flags = (f"--data.batch_size={batch_size}", "--model.milestones=[1,2]", f"--trainer.accelerator={device.type}")
     expected = toys.fit(features, tmp_path / "whole", *flags, configs=overlay)
-    monkeypatch.setattr(pace, "EVERY_SECONDS", 0)
+    monkeypatch.setattr(time_budget, "EVERY_SECONDS", 0)
     training_step, steps = TaskModule.training_step, []
 
     def failing_once(module, batch, batch_index):
@@ -110,7 +111,7 @@ def test_a_users_own_config_is_not_overwritten(features, run):
 
 
 def test_a_run_folder_takes_one_run_at_a_time(features, run, monkeypatch):
-    monkeypatch.setattr("cl_lightning.files.LOCK_PATIENCE", 0)
+    monkeypatch.setattr("cl_lightning.utils.files.LOCK_PATIENCE", 0)
     with FileLock(run / ".lock"), pytest.raises(SystemExit, match="Another run"):
         toys.fit(features, run)
 
@@ -138,7 +139,7 @@ def test_a_run_killed_while_it_encodes_goes_on_to_the_same_weights(toy_clip, tmp
     whole, broken = (toys.fit_arguments(photos, name, *flags) for name in "ab")
     processes.succeed(whole)
     monkeypatch.setenv("CL_LIGHTNING_CACHE", "cold")
-    fault = ("cl_lightning.tasks.cache:FeatureCache.put", 205, partial(signal.raise_signal, signal.SIGKILL))
+    fault = ("cl_lightning.data.cache:FeatureCache.put", 205, partial(signal.raise_signal, signal.SIGKILL))
     assert processes.run(broken, faults={0: fault})[0].status == -signal.SIGKILL
     assert "/149 " in processes.succeed(broken)[0].err  # the thumbnails, the prompts and three batches of 17 were kept
     torch.testing.assert_close(toys.weights_of(Path("a")), toys.weights_of(Path("b")), rtol=0, atol=0)

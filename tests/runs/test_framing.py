@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 
 import cl_lightning
 from cl_lightning.cli import main
+from cl_lightning.data.framing import MOST_STRETCH, PADDING, whole
+from cl_lightning.finetune.augmentation import Augmentation, Transform
 from cl_lightning.runs import verbs
-from cl_lightning.tasks.framing import MOST_STRETCH, PADDING, whole
-from cl_lightning.vim.augmentation import Augmentation, Transform
 
 sides = st.integers(1, 900)
 

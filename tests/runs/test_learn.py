@@ -9,11 +9,12 @@ import toys
 
 import cl_lightning
 from cl_lightning.cli import main
-from cl_lightning.clip.gaussians import fit_gaussian
-from cl_lightning.data.features import read_features
-from cl_lightning.runs import folder, pace, verbs
+from cl_lightning.data.sources.features import read_features
+from cl_lightning.heads.gaussians import fit_gaussian
+from cl_lightning.runs import folder, verbs
 from cl_lightning.runs.checkpoint import read_checkpoint
 from cl_lightning.tasks import TaskModule
+from cl_lightning.utils import time_budget
 
 NAMES = ["ant", "bee", "cat", "dog", "eel", "fox", "gnu", "hen", "ibis", "jay"]
 STORED = Path(__file__).parent / "stored"
@@ -178,7 +179,7 @@ def test_an_interrupted_learn_goes_on_to_the_same_weights(features, run, tmp_pat
     toys.fit(features, run)
     toys.write_features(tmp_path / "new", NAMES[:3], seed=1)
     learn(run, "new", "whole")
-    monkeypatch.setattr(pace, "EVERY_SECONDS", 0)
+    monkeypatch.setattr(time_budget, "EVERY_SECONDS", 0)
     monkeypatch.setattr(folder, "WORK_PER_SAVE", 0)
     with monkeypatch.context() as patch:
         step = TaskModule.training_step

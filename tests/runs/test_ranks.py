@@ -15,8 +15,8 @@ import torch
 import toys
 from safetensors.torch import load_file
 
-from cl_lightning.errors import InputError
 from cl_lightning.runs import launch
+from cl_lightning.utils.errors import InputError
 
 MODULE = [sys.executable, "-m", "cl_lightning"]
 

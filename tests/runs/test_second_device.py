@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 
 import cl_lightning
 from cl_lightning.data.classes import Benchmark
-from cl_lightning.errors import InputError
 from cl_lightning.runs import config, verbs
+from cl_lightning.utils.errors import InputError
 
 NAMES = ["ant", "bee", "cat", "dog", "eel", "fox"]
 TOY_VIM = {"pretrained": "null", "width": 8, "depth": 1, "patch_size": 4, "image_size": 8, "states": 4}

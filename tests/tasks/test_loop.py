@@ -6,8 +6,8 @@ import toys
 from lightning import Trainer
 from safetensors.torch import load_file
 
-from cl_lightning.errors import InputError
 from cl_lightning.tasks import Mechanism
+from cl_lightning.utils.errors import InputError
 
 
 class Diary(Mechanism):

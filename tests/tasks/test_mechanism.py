@@ -8,8 +8,8 @@ import torch
 import toys
 
 from cl_lightning.callbacks import SparseLoss
-from cl_lightning.errors import InputError
 from cl_lightning.tasks import Mechanism
+from cl_lightning.utils.errors import InputError
 
 
 def test_terms_of_one_name_add_up(features):

@@ -2,10 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cl_lightning.errors import InputError
-from cl_lightning.tasks.scenario import Scenario, task_sizes
-from cl_lightning.tasks.schedule import EpochSchedule
-from cl_lightning.tasks.seeding import stable_hash
+from cl_lightning.tasks.scenario import EpochSchedule, Scenario, task_sizes
+from cl_lightning.utils.errors import InputError
+from cl_lightning.utils.seeding import stable_hash
 
 
 @pytest.mark.parametrize(

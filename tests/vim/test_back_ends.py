@@ -13,8 +13,8 @@ from scan_checks import SHAPES, check_all, mamba_forgotten
 
 import cl_lightning
 from cl_lightning.cli import main
-from cl_lightning.errors import InputError
 from cl_lightning.runs import folder
+from cl_lightning.utils.errors import InputError
 from cl_lightning.vim.scan import back_ends, plain
 
 CPU = torch.device("cpu")

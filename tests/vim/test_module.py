@@ -4,8 +4,8 @@ import pytest
 import torch
 import toys
 
+from cl_lightning.finetune.augmentation import Augmentation
 from cl_lightning.tasks import Mechanism
-from cl_lightning.vim.augmentation import Augmentation
 
 
 def test_the_rate_warms_up_follows_a_cosine_and_shrinks_by_task():

@@ -8,7 +8,7 @@ import toys
 from safetensors.torch import save_file
 
 from cl_lightning.cli import main
-from cl_lightning.errors import InputError
+from cl_lightning.utils.errors import InputError
 from cl_lightning.vim import Vim, weights
 from cl_lightning.vim.systems import observe
 

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from cl_lightning.errors import InputError
+from cl_lightning.utils.errors import InputError
 from cl_lightning.vim.scan import plain
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cl_lightning.lanes import LANES, LOG2_E
+from cl_lightning.kernels.simd import LANES, LOG2_E
 from cl_lightning.vim.scan import numba_kernels as kernels
 from cl_lightning.vim.scan.fused import Fused
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numba import prange
 
-from cl_lightning.lanes import LANES, exp2, fill, inline, kernel, load, sigmoid, softplus, store, total
+from cl_lightning.kernels.simd import LANES, exp2, fill, inline, kernel, load, sigmoid, softplus, store, total
 
 GROUP = 4 * LANES
 LN_2 = math.log(2)

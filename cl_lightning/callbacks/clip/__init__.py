@@ -1,0 +1,1 @@
+"""Mechanisms that need CLIP and its FMM."""

@@ -1,0 +1,1 @@
+"""Mechanisms for any fine-tuned network."""

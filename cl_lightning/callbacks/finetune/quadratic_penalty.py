@@ -1,0 +1,58 @@
+"""What EWC, SI and MAS share: a spring on each parameter, as stiff as the parameter is important."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, cast
+
+import torch
+from torch import Tensor
+
+from cl_lightning.tasks import Mechanism, Step
+from cl_lightning.tasks.previous_run import Inheritance, grown
+from cl_lightning.vim import VimModule
+
+
+def flat(tensors: Iterable[Tensor]) -> Tensor:
+    return torch.cat([tensor.flatten() for tensor in tensors])
+
+
+def mean_over_images(module: VimModule, most: int, measure: Callable[[Tensor, float], Tensor], power: int) -> Tensor:
+    """Return the mean of |∂ measure / ∂θ|^power over some of the task's images, one image at a time.
+
+    `measure` takes an image's logits over the classes seen, and a uniform random number that is the image's own.
+    """
+    inputs, rows, _ = module.data.task_images()
+    generator, parameters = module.generator("importance"), list(module.network.parameters())
+    rows = rows[torch.randperm(len(rows), generator=generator)[:most]]
+    draws = list(zip(rows.split(1), torch.rand(len(rows), generator=generator).tolist(), strict=True))
+    total = torch.zeros_like(flat(parameters))
+    for row, chance in draws[module.ranks.mine]:
+        with torch.enable_grad():
+            value = measure(module(inputs[row].to(module.device)).logits[0], chance)
+        total += flat(torch.autograd.grad(value, parameters)).abs() ** power
+    return module.ranks.summed(total) / len(rows)
+
+
+class Springs(Mechanism[VimModule]):
+    """Adds `weight` × Σᵢ importanceᵢ (θᵢ − anchorᵢ)² to the loss, from the second task on."""
+
+    saved: ClassVar[tuple[str, ...]] = ("importance", "anchor")
+
+    def __init__(self, weight: float) -> None:
+        self.weight = float(weight)
+        self.importance = self.anchor = torch.zeros(())
+
+    def inherit(self, module: VimModule, state: dict[str, Any]) -> None:
+        """The head's new rows get no spring."""
+        weights, parameters = cast(Inheritance, module.inheritance).weights, dict(module.named_parameters())
+        self.load_state_dict(state)
+        for key in Springs.saved:
+            parts = zip(
+                state[key].split([weights[name].numel() for name in parameters]), parameters.items(), strict=True
+            )
+            setattr(self, key, flat(grown(x.view_as(weights[name]), torch.zeros_like(new)) for x, (name, new) in parts))
+
+    def loss(self, module: VimModule, step: Step) -> dict[str, Tensor]:
+        if not module.task:
+            return {}
+        stretch = flat(module.network.parameters()) - self.anchor
+        return {type(self).__name__.lower(): self.weight * (self.importance * stretch.square()).sum()}

@@ -1,0 +1,1 @@
+"""Mechanisms that need Vim's state-space systems."""

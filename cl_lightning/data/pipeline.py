@@ -1,0 +1,114 @@
+"""Runs a network over many images, decoding some while it works on others."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from PIL.Image import Image
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from cl_lightning.data.checking import describe_fault
+from cl_lightning.data.workers import MOST_WORKERS, can_fork, in_workers
+from cl_lightning.tasks.samples import DECODING_FAULTS, ImageRef
+
+Result = TypeVar("Result")
+PROBABILITIES = "probabilities"  # the name of a classifier's output
+
+
+class Decoded(NamedTuple):
+    rows: list[int]  # of the images that could be read
+    pixels: Tensor  # (images, height, width, 3), 8 bits
+    faults: list[str]  # one line for each of the others
+
+
+class Encoded(NamedTuple):
+    rows: list[int]
+    outputs: dict[str, Tensor]
+    faults: list[str]
+
+
+@dataclass(frozen=True)
+class DecodedBatches(Dataset[Decoded]):
+    """Batches of resized images, filled up with black ones.
+
+    Libraries choose how to add a product up by its shape. With one shape, an image's result is its own to the last bit.
+    """
+
+    images: Sequence[ImageRef]
+    size: int
+    resize: Callable[[Image], Image]
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.images) / self.size)
+
+    def __getitem__(self, index: int) -> Decoded:
+        rows, pictures, faults = [], [], []
+        for row in range(len(self.images))[index * self.size : (index + 1) * self.size]:
+            try:
+                pictures.append(np.asarray(self.resize(self.images[row].open())))
+                rows.append(row)
+            except DECODING_FAULTS as error:
+                faults.append(describe_fault(self.images[row], error))
+        if not rows:
+            return Decoded(rows, torch.empty(0), faults)
+        padding = [np.zeros_like(pictures[0])] * (self.size - len(rows))
+        return Decoded(rows, torch.from_numpy(np.stack(pictures + padding)), faults)
+
+
+Network = Callable[[Tensor], dict[str, Tensor]]  # from 8-bit pixels (images, 3, height, width) to named outputs
+
+
+@torch.no_grad()
+def _encode(network: Network, batch: Decoded) -> Encoded:
+    found = network(batch.pixels.permute(0, 3, 1, 2)) if batch.rows else {}
+    return Encoded(batch.rows, {name: x[: len(batch.rows)].flatten(1) for name, x in found.items()}, batch.faults)
+
+
+def _in_threads(
+    work: Callable[[int], Result], count: int, pool: ThreadPoolExecutor, ahead: int
+) -> Generator[Result, None, None]:
+    """Yield `work(0)`, `work(1)` and so on, with at most `ahead` more under way. The pool ends with the generator."""
+    begun: deque[Future[Result]] = deque()
+    try:
+        for index in range(count):
+            begun.append(pool.submit(work, index))
+            if len(begun) > ahead:
+                yield begun.popleft().result()
+        yield from (each.result() for each in begun)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def on_each_core(network: Network, batches: DecodedBatches) -> Generator[Encoded, None, None]:
+    """Each core decodes and encodes batches of its own, which beats sharing every matrix product."""
+    cores = torch.get_num_threads()
+    pool = ThreadPoolExecutor(cores, initializer=torch.set_num_threads, initargs=(1,))
+    try:
+        yield from _in_threads(lambda index: _encode(network, batches[index]), len(batches), pool, 4 * cores)
+    finally:
+        torch.set_num_threads(cores)
+
+
+def _decoded(batches: DecodedBatches, device: torch.device) -> Iterable[Decoded]:
+    """Decode in forked processes, or else in threads: a spawned process would take seconds to import PyTorch."""
+    workers = 0 if device.type == "cpu" else min(torch.get_num_threads(), MOST_WORKERS, len(batches) // 2)
+    if workers and not can_fork():
+        return _in_threads(batches.__getitem__, len(batches), ThreadPoolExecutor(workers), 2 * workers)
+    return in_workers(batches, workers, device)
+
+
+def in_turn(network: Network, batches: DecodedBatches, device: torch.device) -> Generator[Encoded, None, None]:
+    """Beside an accelerator, workers decode, and the device works on one batch while the caller has the last."""
+    ready: list[Encoded] = []
+    for batch in _decoded(batches, device):
+        ready = [each._replace(outputs={name: x.cpu() for name, x in each.outputs.items()}) for each in ready]
+        ready.append(_encode(network, batch))  # only queues the work
+        if len(ready) > 1:
+            yield ready.pop(0)
+    yield from ready

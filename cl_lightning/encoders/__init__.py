@@ -1,0 +1,1 @@
+"""Frozen encoders, which turn images into named outputs and cache them."""

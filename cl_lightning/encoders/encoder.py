@@ -1,0 +1,109 @@
+"""The frozen encoder."""
+
+import hashlib
+import shlex
+from collections.abc import Sequence
+from functools import partial
+from typing import Literal
+
+import torch
+from jsonargparse.typing import PositiveInt
+from torch import Tensor
+
+from cl_lightning.data.cache import FeatureCache
+from cl_lightning.data.framing import Framing, described
+from cl_lightning.encoders.open_clip import ClipWeights, text_features
+from cl_lightning.encoders.table import columns, feature_table
+from cl_lightning.encoders.tower import FEATURES, Tower, build_tower, fastest_dtype
+from cl_lightning.tasks.distributed import Ranks
+from cl_lightning.tasks.samples import FeatureOrigin, ImageRef, content_keys
+from cl_lightning.utils.errors import InputError
+
+CPU = torch.device("cpu")
+
+
+class ClipEncoder:
+    """Encodes images and prompts with any open_clip model, each of them once ever.
+
+    Args:
+        model: An open_clip architecture, or a repository: `hf-hub:OWNER/NAME` or `local-dir:FOLDER`.
+        pretrained: The name of published weights, or a weights file. A repository brings its own.
+        image_size: Resize images to this, in place of the size that the model was trained on.
+        precision: With `auto`, the fastest that the hardware has: see docs/encoder.md.
+    """
+
+    def __init__(
+        self,
+        model: str = "ViT-B-16-quickgelu",
+        pretrained: str = "openai",
+        image_size: PositiveInt | None = None,
+        precision: Literal["auto", "float32"] = "auto",
+    ) -> None:
+        self.weights = ClipWeights(model, pretrained, image_size and int(image_size))
+        self.precision = precision
+        self.framing: Framing = "crop"  # which the data or a stored model sets
+        self._tower: Tower | None = None
+
+    def tower(self, device: torch.device) -> Tower:
+        if self._tower is None or self._tower.device != device:
+            dtype = fastest_dtype(device) if self.precision == "auto" else torch.float32
+            self._tower = build_tower(self.weights.load_visual(), dtype, device)
+        self._tower.framing = self.framing
+        return self._tower
+
+    def release(self) -> None:
+        """Free the weights' memory. They load again if they are needed."""
+        self._tower = None
+
+    def origin(self, prompts: Sequence[str], stored: FeatureOrigin | None = None) -> FeatureOrigin:
+        """Name the weights and encode the prompts. Features that are `stored` must come from these weights.
+
+        If they bring the prompts' features along, the weights are not needed.
+        """
+        if stored:
+            self._check_names(stored)
+            if stored.texts.keys() >= set(prompts):
+                return stored
+            if stored.encoder.get("sha256", self.weights.sha256) != self.weights.sha256:
+                raise InputError(f"The features in {stored.folder} come from other weights of the same name.")
+        texts = dict(zip(prompts, self.encode_texts(prompts) if prompts else (), strict=True))
+        return FeatureOrigin(self.weights.names | described(self.framing) | {"sha256": self.weights.sha256}, texts)
+
+    def _check_names(self, stored: FeatureOrigin) -> None:
+        theirs, ours = stored.encoder, self.weights.names
+        if keys := [key for key in ("model", "pretrained", "image_size") if theirs.get(key) != ours.get(key)]:
+            flags = " ".join(f"--model.encoder.{key} {shlex.quote(theirs.get(key, 'null'))}" for key in keys)
+            raise InputError(f"The features in {stored.folder} come from another encoder. To use them, pass {flags}.")
+
+    @torch.no_grad()
+    def encode_texts(self, texts: Sequence[str]) -> Tensor:
+        """Return the texts' features, not normalised."""
+        cache = FeatureCache(self.weights.fingerprint, "text")
+        keys = {text: hashlib.sha256(text.encode(errors="surrogatepass")).digest() for text in texts}
+        found = {key: torch.tensor(vector) for key, vector in cache.read(keys.values())}
+        if missing := [text for text, key in keys.items() if key not in found]:
+            with cache:
+                for batch, vectors in text_features(self.weights, missing):
+                    cache.put(its_keys := [keys[text] for text in batch], vectors)
+                    found.update(zip(its_keys, vectors, strict=True))
+        return torch.stack([found[keys[text]] for text in texts])
+
+    def encode_images(
+        self, images: Sequence[ImageRef], device: torch.device = CPU, outputs: Sequence[str] = (FEATURES,)
+    ) -> dict[str, Tensor]:
+        """Return each of the tower's `outputs` as a float32 matrix on the CPU, one row an image."""
+        table, widths = self.table(images, content_keys(images), outputs, Ranks(device=device))
+        return {name: part.contiguous() for name, part in columns(table, widths).items()}
+
+    def table(
+        self,
+        images: Sequence[ImageRef],
+        keys: Sequence[bytes],
+        outputs: Sequence[str],
+        ranks: Ranks,
+        are_checked: bool = False,
+    ) -> tuple[Tensor, dict[str, int]]:
+        """Return the outputs side by side, and their widths. Each rank reads or encodes its share of the rows."""
+        ranks.demand_same("weights of CLIP", self.weights.fingerprint)
+        caches = {name: FeatureCache(self.weights.fingerprint, self.precision, self.framing, name) for name in outputs}
+        return feature_table(images, keys, caches, partial(self.tower, ranks.device), ranks, are_checked)

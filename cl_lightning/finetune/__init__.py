@@ -1,0 +1,1 @@
+"""What fine-tuning any network on images needs."""

@@ -1,0 +1,67 @@
+"""Linear discriminants from moments, and how images that are not among those moments would score on them."""
+
+from collections.abc import Sequence
+from itertools import chain, islice
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cl_lightning.heads.moments import Moments
+
+EXACT_ROWS, PROBES = 512, 128
+# What CLIP's outputs are like, for as long as no class has a second image to tell (docs/deep-head.md).
+PRIOR_NOISE_RATIO = 2.4  # of an image's squared distance from its class's mean, to that mean's from the centre
+PRIOR_DIMENSIONS = 140  # over which that distance is spread
+PRIOR_IMAGES = 3  # that these two count as
+
+
+class Discriminants(NamedTuple):
+    """Class c's score of x is (x − centre) · weight[:, c]."""
+
+    centre: Tensor
+    weight: Tensor
+    leverage: float  # the share of a learnt image's residual that the weights have fitted away
+    noise: float  # a fresh image's squared Mahalanobis distance from its class's mean
+
+
+def _solve(root: Tensor, x: Tensor) -> Tensor:
+    """As `cholesky_solve`, which takes longer to copy the root than to solve."""
+    return torch.linalg.solve_triangular(root.T, torch.linalg.solve_triangular(root, x, upper=False), upper=True)
+
+
+def discriminants(moments: Moments, widths: Sequence[int], shrinkage: float) -> Discriminants:
+    """Solve (Σ + λ diag v) w = mean − centre, with λ = `shrinkage` × width / images.
+
+    Σ is the scatter over the number of images. v is each column's variance, levelled within its output.
+    """
+    means, images = torch.stack(moments.means), sum(moments.counts)
+    offsets, matrix = means - means.mean(0), moments.scatter()
+    variance = (matrix.diagonal() + offsets.square().sum(0)) / (images - 1)
+    level = torch.cat([part.mean().expand(len(part)) for part in variance.split(list(widths))])
+    ridge = shrinkage * len(matrix) / images * (variance + (0.1 + 10 / (images - 1)) * level + 1e-12)
+    matrix.div_(images).diagonal().add_(ridge)
+    root = torch.linalg.cholesky(matrix)
+    # The trace of (Σ + ridge)⁻¹ Σ. With few images the leverage is near 1, and an estimate of all of it too rough.
+    exact = torch.stack([*islice(chain.from_iterable(moments.factors), EXACT_ROWS)]).float()
+    signs = torch.randint(2, (len(root), PROBES), generator=torch.Generator().manual_seed(0)) * 2.0 - 1
+    probes, solved = signs / ridge.sqrt()[:, None], _solve(root, signs * ridge.sqrt()[:, None])
+    rest = (solved * (moments.times(probes) - exact.T @ (exact @ probes))).sum() / PROBES  # Hutchinson's estimate
+    trace = max(0.0, (torch.linalg.solve_triangular(root, exact.T, upper=False).square().sum() + rest).item() / images)
+    leverage = min(trace / max(images - len(means), 1), 0.99)
+    return Discriminants(means.mean(0), _solve(root, offsets.T), leverage, images * leverage / (1 - leverage))
+
+
+def reliability(scores: Tensor, counts: Tensor, noise: float) -> Tensor:
+    """Return the share of each class's score of its own mean that is signal. The rest is its images' own noise."""
+    own, weights = scores.diagonal() * len(counts) / (len(counts) - 1), (counts / (counts + PRIOR_NOISE_RATIO)) ** 2
+    signal = ((own - noise / counts) @ weights / weights.sum()).clamp(min=noise / 100 + 1e-12)
+    spare = counts.sum() - len(counts)
+    return counts / (counts + (spare * noise / signal + PRIOR_IMAGES * PRIOR_NOISE_RATIO) / (spare + PRIOR_IMAGES))
+
+
+def fresh_means(scores: Tensor, reliable: Tensor) -> Tensor:
+    """Turn the scores of the classes' means, a row each, into the mean scores of their fresh images."""
+    count = len(scores)
+    centring, own = torch.eye(count) - 1 / count, scores.diagonal() * count / (count - 1)
+    return scores - centring @ ((1 - reliable) * own).diag() @ centring

@@ -1,0 +1,1 @@
+"""A finished model: prediction and exports."""

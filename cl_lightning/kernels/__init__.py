@@ -1,0 +1,1 @@
+"""CPU kernels: SIMD types for numba, matrix products and quantised layers."""

@@ -1,0 +1,1 @@
+"""Metrics, the TensorBoard dashboard and the console."""

@@ -1,0 +1,118 @@
+"""What TensorBoard shows, and when."""
+
+import time
+from collections.abc import Callable
+from statistics import fmean
+from typing import Any
+
+from lightning import LightningModule, Trainer
+from lightning.pytorch.loggers import Logger, TensorBoardLogger
+from torch import Tensor
+
+from cl_lightning.monitoring import events
+from cl_lightning.monitoring.metrics import TaskMetrics
+from cl_lightning.runs.config import Settings
+from cl_lightning.tasks import Batch, Mechanism, TaskModule
+from cl_lightning.utils.plots import Drawing, accuracy_map
+from cl_lightning.utils.time_budget import Pace
+
+LAYOUT = {  # of the tab "Custom Scalars": each chart's tags, as a regular expression
+    "Accuracy": {
+        "On all classes seen": "accuracy/(seen|avg)$",
+        "On each task": "task_accuracy/",
+        "Forgetting": "accuracy/fm$",
+    },
+    "Training": {"Loss terms": "loss/", "Learning rates": "lr/", "Images a second": "speed/"},
+}
+WORK_PER_DRAWING = 100
+DRAWING_SECONDS = 1.0  # a guess, until the pictures have been drawn once
+
+
+def _is_number(value: object) -> bool:
+    return value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, float)
+
+
+class Dashboard(Mechanism[TaskModule]):
+    """Logs every `log_every_n_steps` and at a task's first step, and after each epoch whatever has been shown since.
+
+    It writes to the loggers directly, since `self.log` would add a sixth to the time of an FMM step. Pictures are slow,
+    so only their latest are drawn: as often as a hundredth of the time allows, and after the last task.
+    """
+
+    def __init__(self, metrics: TaskMetrics, settings: Settings, own_logger: Callable[[], Logger] | None) -> None:
+        self.metrics, self.settings, self.own_logger = metrics, settings, own_logger
+        self._drawings: dict[str, Drawing] = {}
+        self._pace = Pace(time.monotonic(), WORK_PER_DRAWING, DRAWING_SECONDS)
+
+    def on_build(self, module: TaskModule) -> None:
+        self._module = module
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.own_logger:
+            trainer.logger = self.own_logger()
+        boards = [each for each in trainer.loggers if isinstance(each, TensorBoardLogger) and trainer.is_global_zero]
+        self._writers = [board.experiment for board in boards]
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        own = {title: tags for mechanism in self._module.mechanisms for title, tags in mechanism.charts.items()}
+        for writer in self._writers:
+            events.introduce(writer, LAYOUT | {"Mechanisms": own} if own else LAYOUT, self.settings)
+        self._count_images_anew()
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._step = self._first_step = trainer.global_step
+
+    def on_task_start(self, module: TaskModule) -> None:
+        self._count_images_anew()
+
+    def _count_images_anew(self) -> None:
+        self._images, self._counted_since = 0.0, time.perf_counter()
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Batch, index: int) -> None:
+        step, every = trainer.global_step, trainer.log_every_n_steps  # type: ignore[attr-defined]
+        has_stepped, self._step = step > self._step, step  # not while gradients accumulate
+        self._images += batch.share * module.ranks.count
+        if has_stepped and ((step == self._first_step + 1 and module.epoch == 0) or (every and step % every == 0)):
+            for name, value in module.losses.items():
+                module.show(f"loss/{name}", value)
+            for number, group in enumerate(trainer.optimizers[0].param_groups):
+                module.show(f"lr/group_{number}", group["lr"])
+            module.show("task", module.task + 1)
+            module.show("speed/images_per_second", self._images / (time.perf_counter() - self._counted_since))
+            self._log()
+            self._count_images_anew()
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        summary, matrix = self.metrics.summary(), self.metrics.matrix
+        scores = {"accuracy/seen": summary.pop("last")} | {f"accuracy/{key}": value for key, value in summary.items()}
+        scores |= {f"task_accuracy/{task:03}": value for task, value in enumerate(matrix[-1], start=1)}
+        for tag, value in scores.items():
+            if value is not None:
+                self._module.show(tag, value)
+        self._module.show("accuracy/matrix", accuracy_map(matrix))
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """This comes before the checkpoint, so a resumed run has missed no number."""
+        self._log()
+        module, tasks_done = self._module, len(self.metrics.matrix)
+        is_due = tasks_done == len(module.scenario) or self._pace.is_due(1, is_task_end=tasks_done > module.task)
+        if self._drawings and is_due:
+            with self._pace.timing(1):
+                self._write(self._drawings)
+            self._drawings.clear()
+
+    def _log(self) -> None:
+        """Numbers are averaged over the ranks that showed them. All else is rank 0's."""
+        module, trainer = self._module, self._module.trainer
+        shown, module.shown = module.shown, {}
+        parts = module.ranks.gathered({tag: float(value) for tag, value in shown.items() if _is_number(value)})
+        numbers = {tag: fmean(part[tag] for part in parts if tag in part) for tag in set().union(*parts)}
+        for logger in trainer.loggers if numbers else ():
+            logger.log_metrics(dict(sorted(numbers.items())), trainer.global_step)
+        self._drawings |= {tag: value for tag, value in shown.items() if callable(value)}
+        self._write({tag: value for tag, value in shown.items() if tag not in numbers and not callable(value)})
+
+    def _write(self, shown: dict[str, Any]) -> None:
+        for writer in self._writers:
+            for tag, value in shown.items():
+                events.add(writer, tag, value, self._module.trainer.global_step)

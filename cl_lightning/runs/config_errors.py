@@ -1,0 +1,90 @@
+"""Turns jsonargparse's errors into one line that names the setting, its file and the nearest match."""
+
+import inspect
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from difflib import get_close_matches
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any, get_args
+
+from cl_lightning.runs.config import Settings, flatten
+from cl_lightning.utils.errors import InputError
+
+UNKNOWN = (
+    r"(?:unrecognized arguments|ambiguous option): --([\w.-]+)",
+    r"Option '(.*)' is not accepted",
+    r"Group '(.*)' does not accept option '(.*)'",
+)
+SCAFFOLDING = "Parser key|Does not validate|Subtypes:|Errors:|Problem with given|Given value|.*'NoneType'"
+
+
+def _parameters_below(key: str, kind: Any) -> Iterator[tuple[str, inspect.Parameter]]:
+    """Yield the flags of a class's arguments, and of those that are classes of this package in turn."""
+    for name, parameter in inspect.signature(kind).parameters.items():
+        yield f"{key}.{name}", parameter
+        for each in (parameter.annotation, *get_args(parameter.annotation)):
+            if inspect.isclass(each) and each.__module__.startswith("cl_lightning."):
+                yield from _parameters_below(f"{key}.{name}", each)
+
+
+def _parameters(settings: Settings) -> dict[str, inspect.Parameter]:
+    """Return the arguments of the classes that `settings` name, by their flags."""
+    found: dict[str, inspect.Parameter] = {}
+    for key, path in flatten(settings).items():
+        with suppress(ImportError, AttributeError, ValueError, TypeError):
+            if key.endswith(".class_path"):
+                found.update(_parameters_below(key.removesuffix(".class_path"), resolve_name(path)))
+    return found
+
+
+def _known_keys(settings: Settings, flags: Iterable[str]) -> set[str]:
+    keys = {flag.removeprefix("--") for flag in flags if not flag.endswith(("+", ".help"))}
+    return {*keys, "extends", *_parameters(settings)}
+
+
+def refuse_nulls(settings: Settings) -> None:
+    """jsonargparse lets null through for a setting whose type is one plain class, such as a number."""
+    values = flatten(settings)
+    for key, parameter in _parameters(settings).items():
+        is_plain = inspect.isclass(parameter.annotation) and issubclass(parameter.annotation, str | int | float)
+        if is_plain and parameter.default is not None and values.get(key, "") is None:
+            raise InputError(f"bad setting {key}: it cannot be null.")
+
+
+def defaults(settings: Settings) -> Settings:
+    """Return the default arguments of the classes that `settings` name, by their flags, as a run would store them."""
+    found = {key: each.default for key, each in _parameters(settings).items()}
+    return {key: list(default) if isinstance(default, tuple) else default for key, default in found.items()}
+
+
+def nearest(key: str, known: set[str]) -> str | None:
+    """Prefer a like name in the same group, then the same name in another group, then a like group.
+
+    >>> [nearest(key, {"data.increment", "model.lr"}) for key in ("data.incremnt", "lr", "modle.lr", "data.x")]
+    ['data.increment', 'model.lr', 'model.lr', None]
+    """
+    group, _, name = key.rpartition(".")
+    siblings = {each.rpartition(".")[2]: each for each in known if each.rpartition(".")[0] == group}
+    found = [siblings[each] for each in get_close_matches(name, siblings)]
+    found += get_close_matches(key, [each for each in known if each.rpartition(".")[2] == name], cutoff=0)
+    found += sorted(each for sibling, each in siblings.items() if sibling.startswith(name))
+    return next(iter(found), None)
+
+
+def explain(message: str, settings: Settings, files: dict[str, Path], flags: Iterable[str]) -> str:
+    """`message` is a tree of every type that jsonargparse tried. `files` tells which config gave each key."""
+    path = re.findall(r'Parser key "(.*)":', message)
+    unknown = next(filter(None, (re.search(pattern, message) for pattern in UNKNOWN)), None)
+    key = ".".join([*path, *(unknown.groups() if unknown else ())]).replace("init_args.", "")
+    place = next((f" in {file}" for name, file in files.items() if name in (key, f"{key}.class_path")), "")
+    if unknown:
+        match = nearest(key, _known_keys(settings, flags) - {key})
+        kind = flatten(settings).get(f"{key.rpartition('.')[0]}.class_path")
+        start = f"{kind.rpartition('.')[2]} has" if kind else "There is"
+        return f"{start} no setting {key}{place and f', which is{place}'}." + f" Did you mean {match}?" * bool(match)
+    lines = (line.lstrip(" -") for line in message.splitlines())
+    causes = "; ".join(dict.fromkeys(line for line in lines if not re.match(SCAFFOLDING, line)))
+    way_out = ". Put that file beside the config that names it, or its folder on PYTHONPATH." * ("No module" in causes)
+    return f"bad setting {key}{place}".strip() + f": {causes}{way_out}"

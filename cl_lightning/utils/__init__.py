@@ -1,0 +1,1 @@
+"""What every package may use: errors, files, escaping, plots, signals, seeding and time budgets."""
