@@ -76,7 +76,11 @@ def cifar(root: Path, out: Path = Path("runs/deep_head"), jobs: int = os.cpu_cou
 def many(root: Path, out: Path = Path("runs/many")):
     """Imitate the fit for 1,000 classes with 100, on held-out training images."""
     words, table = "cifar100_b0inc10 deep_head --data.increment=null --data.validation_share=0.2", []
-    tenfold = {"DRAWS": deep_fit.DRAWS // 10, "DECAY": deep_fit.DECAY * 10, "FREE_CLASSES": deep_fit.FREE_CLASSES // 10}
+    tenfold = {
+        "SAMPLES": deep_fit.SAMPLES // 10,
+        "DECAY": deep_fit.DECAY * 10,
+        "RESIDUAL_CLASSES": deep_fit.RESIDUAL_CLASSES // 10,
+    }
     for name, constants in (("100", {}), ("1,000", tenfold | {"MOST_AXES": simulation.MOST_AXES // 10})):
         vars(deep_fit).update(constants)
         simulation.MOST_AXES = deep_fit.MOST_AXES

@@ -169,7 +169,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     verb, values = _parse(sys.argv[1:] if arguments is None else arguments)
     _set_up_messages(is_speaker() or "flags" not in values)
     try:
-        with ending_on_signals("interrupted." + " The same command goes on." * (verb in (fit, learn, encode))):
+        with ending_on_signals("interrupted." + " The same command resumes." * (verb in (fit, learn, encode))):
             verb(**values)
             sys.stdout.flush()
     except InputError as error:

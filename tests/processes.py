@@ -61,7 +61,7 @@ def checksum(value):
 
 def _demand_equal_ranks(module):
     states = [module.state_dict(), *(mechanism.state_dict() for mechanism in module.mechanisms)]
-    first, *others = module.ranks.gathered(checksum(states))
+    first, *others = module.ranks.all_gather_object(checksum(states))
     assert all(other == first for other in others), f"the ranks differ after task {module.task}"
 
 

@@ -74,7 +74,7 @@ class DeepHead(Mechanism[ClipModule]):
         self._module = module
         if module.trainer.state.fn == "fit" and (count := len(module.scenario.classes)) > MOST_CLASSES:
             raise InputError(f"There are {count:,} classes, and the deep head takes {MOST_CLASSES:,}. HDSD takes more.")
-        if module.inheritance or module.trainer.state.fn != "fit":  # the checkpoint names them
+        if module.parent or module.trainer.state.fn != "fit":  # the checkpoint names them
             return
         tower = module.data.origin or module.encoder.tower(module.trainer.strategy.root_device)
         module.outputs = self.outputs = self.outputs_of(tower.depth)
@@ -108,7 +108,7 @@ class DeepHead(Mechanism[ClipModule]):
             moments, text = self.moments.in_order(order), module.logit_scale * module.text.cpu()[order]
             found = discriminants(moments, list(module.widths.values()), self.shrinkage)
             weight[order], bias[order] = fit_layer(moments, found, text, module.seed)
-        module.ranks.follow(0, [weight, bias])
+        module.ranks.broadcast(0, [weight, bias])
         if not (weight.isfinite().all() and bias.isfinite().all()):
             raise InputError("The deep head's weights are not finite. Try a higher --mechanisms.deep_head.shrinkage.")
         module.head = Head(module.widths, weight, bias)

@@ -73,7 +73,7 @@ class ClipModule(TaskModule):
         return [self.prompt.replace("{name}", name) for name in names]
 
     def build(self) -> None:
-        old = self.inheritance.weights["text"] if self.inheritance else torch.empty(0)
+        old = self.parent.weights["text"] if self.parent else torch.empty(0)
         prompts = self.prompts(self.scenario.classes, self.scenario.task_sizes)[len(old) :]
         if stored := self.data.origin:  # whose own prompts need no weights
             plain = self._filled(map(as_written, self.scenario.classes[len(old) :]))

@@ -31,7 +31,7 @@ def refuse_unreadable(
     faults: list[str], ranks: Ranks = ALONE, way_out: str = ", or pass --data.skip_unreadable true"
 ) -> None:
     """List all ranks' faults in one error."""
-    if faults := sorted(chain(*ranks.gathered(faults))):
+    if faults := sorted(chain(*ranks.all_gather_object(faults))):
         raise InputError(
             "\n  ".join([f"Mend or remove the images that cannot be read{way_out} ({len(faults)}):", *faults])
         )

@@ -61,7 +61,7 @@ def _thumbnails(samples: Samples, ranks: Ranks) -> tuple[Tensor, list[str]]:
             found[row] = each
             if not isinstance(each, Fault):
                 cache.put([keys[row]], each[None])
-    whole, blank = ranks.merged(found), np.zeros((SIDE, SIDE), np.uint8)
+    whole, blank = ranks.all_gather_list(found), np.zeros((SIDE, SIDE), np.uint8)
     pixels = np.array([blank if isinstance(each, Fault) else each for each in whole]).reshape(-1, SIDE, SIDE)
     return torch.from_numpy(pixels), [str(each) if isinstance(each, Fault) else "" for each in whole]
 
@@ -110,7 +110,7 @@ def _scenes(samples: Samples, thumbnails: Tensor, pictures: Tensor, ranks: Ranks
     rows, scenes = torch.tensor([*row_of.values()]), torch.zeros_like(pictures)
     if ranks.rank == 0 and len(rows):
         scenes[pictures[rows]] = find_scenes(thumbnails[rows], samples.labels[rows])
-    return ranks.gathered(scenes)[0][pictures]
+    return ranks.all_gather_object(scenes)[0][pictures]
 
 
 def _refuse_relabelled(samples: Samples, learnt: Tensor, classes: Sequence[str]) -> None:

@@ -90,7 +90,7 @@ class DataPlan(LightningDataModule):
         self.workers, self.duplicates, self.skip_unreadable = workers, duplicates, skip_unreadable
         self.chosen_framing = framing
         self.known: Scenario | None = None  # a finished model's tasks. A fit then adds one with the data's classes.
-        self.learnt_before = torch.empty(0, dtype=torch.long)  # the fingerprints of images to pass over
+        self.learnt_before = torch.empty(0, dtype=torch.long)  # the fingerprints of images to skip
         self.repeats_before = torch.empty(0, dtype=torch.long)  # those of earlier runs' `repeated_images`
         self.scores_unsplit_whole = False
         self.origin: FeatureOrigin | None = None

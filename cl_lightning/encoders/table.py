@@ -94,5 +94,5 @@ def feature_table(
             for place, vector in zip(batch.rows, vectors.numpy(), strict=True):
                 parts[name][rows[missing[place]]] = vector
     refuse_unreadable(faults, ranks)
-    ranks.pool(table)
+    ranks.all_gather_into(table)
     return table, widths

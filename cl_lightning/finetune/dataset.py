@@ -18,7 +18,7 @@ KEPT_PIXELS = 48 * 48  # an image this small stays in memory: it takes as little
 
 
 @dataclass(frozen=True)
-class Pictures:
+class ImageDataset:
     """Turns rows into a batch: augmented if there is a `seed`, and else as for scoring."""
 
     images: Sequence[ImageRef | np.ndarray]
@@ -54,5 +54,5 @@ def checked(images: Sequence[ImageRef], ranks: Ranks = ALONE) -> list[ImageRef |
     def small(picture: Image.Image) -> np.ndarray | None:
         return np.asarray(picture) if picture.width * picture.height <= KEPT_PIXELS else None
 
-    kept = ranks.merged(check_each(images[ranks.mine], ranks, small))
+    kept = ranks.all_gather_list(check_each(images[ranks.mine], ranks, small))
     return [image if pixels is None else pixels for image, pixels in zip(images, kept, strict=True)]

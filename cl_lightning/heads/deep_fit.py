@@ -8,15 +8,15 @@ from torch import Tensor
 
 from cl_lightning.heads.lda import PRIOR_NOISE_RATIO, Discriminants
 from cl_lightning.heads.moments import Moments
-from cl_lightning.heads.simulation import MOST_AXES, Draws, simulate
+from cl_lightning.heads.simulation import MOST_AXES, SimulatedScores, simulate
 from cl_lightning.kernels.matmul import linear
 
-DRAWS = 40_000
-MOST_CLASSES = 2_000  # which leaves each class 20 draws
+SAMPLES = 40_000
+MOST_CLASSES = 2_000  # which leaves each class 20 samples
 STEPS, GAIN_STEPS = 30, 10
-RIGID_IMAGES = 30  # a class, at which the rigid classifier counts half
-FREE_CLASSES = 100  # beyond which the free one has too few draws for its weights, and the rigid one counts for more
-DECAY, FEW_DECAY = 3e-3, 0.6  # of the free weights: always, and over the images a class
+GAINS_IMAGES = 30  # a class, at which the gains count half
+RESIDUAL_CLASSES = 100  # beyond which the residual has too few samples for its weights, and the gains count for more
+DECAY, FEW_DECAY = 3e-3, 0.6  # of the residual's weights: always, and over the images a class
 SHARPENING = 1.15  # the decay that is best for accuracy leaves those weights too modest by this much
 MARGIN = 20  # the logit of a class's mean by the plain discriminant, before its gain
 GAIN_DECAY = 0.03
@@ -41,16 +41,16 @@ def _minimise(loss: Callable[[], Tensor], parameters: list[Tensor], steps: int) 
         each.requires_grad_(False)
 
 
-def _rigid(draws: Draws, labels: Tensor, leads: Tensor, images: Tensor) -> tuple[Tensor, Tensor]:
+def _gains(samples: SimulatedScores, labels: Tensor, leads: Tensor, images: Tensor) -> tuple[Tensor, Tensor]:
     """Return each class's factors on its plain discriminant and on its zero-shot logit. Two gains are all it learns.
 
     `leads` say how far each class's own prompt is ahead of the others, on its mean image.
     """
-    own, unreliable = draws.means.diagonal(), (1 - draws.reliable) / LONE_NOISE
-    typical = own.maximum(draws.covariance.diagonal().sqrt())  # where classes are alike, the noise sets the scale
-    plain_scale = draws.reliable * MARGIN / (draws.reliable * typical).mean().clamp(min=1e-12)
+    own, unreliable = samples.means.diagonal(), (1 - samples.reliable) / LONE_NOISE
+    typical = own.maximum(samples.covariance.diagonal().sqrt())  # where classes are alike, the noise sets the scale
+    plain_scale = samples.reliable * MARGIN / (samples.reliable * typical).mean().clamp(min=1e-12)
     text_scale = unreliable.sqrt()  # a class leans on its name by how noisy its mean is
-    plain, named = plain_scale * (draws.visual.flatten(0, 1) - own / 2), text_scale * draws.text.flatten(0, 1)
+    plain, named = plain_scale * (samples.visual.flatten(0, 1) - own / 2), text_scale * samples.text.flatten(0, 1)
     trust = ((leads.mean() - leads.std() / len(leads) ** 0.5) / TRUSTED_LEAD).clamp(0, 1)
     gains = torch.tensor([0.3, 0.5])
 
@@ -64,13 +64,13 @@ def _rigid(draws: Draws, labels: Tensor, leads: Tensor, images: Tensor) -> tuple
     return gains[0] * (1 - discount) * plain_scale, gains[1] * text_scale
 
 
-def _free(draws: Draws, labels: Tensor, offsets: Tensor, decay: Tensor) -> tuple[Tensor, Tensor]:
+def _residual(samples: SimulatedScores, labels: Tensor, offsets: Tensor, decay: Tensor) -> tuple[Tensor, Tensor]:
     """Return the weight and bias of a logistic regression on the whitened discriminants, on top of `offsets`."""
-    values, vectors = torch.linalg.eigh(draws.covariance.double())
+    values, vectors = torch.linalg.eigh(samples.covariance.double())
     spanned = values > 1e-6 * values[-1].clamp(min=1e-12)
     spanned[:-MOST_AXES] = False  # which rounding alone spans
     whitening = (vectors[:, spanned] / values[spanned].sqrt()).float()
-    white = draws.visual.flatten(0, 1) @ whitening
+    white = samples.visual.flatten(0, 1) @ whitening
     weight, bias = torch.zeros(len(values), white.shape[1]), torch.zeros(len(values))
     step = (1 + 10 * decay[:, None]).rsqrt()  # in units of which all rows are about as well conditioned
 
@@ -85,20 +85,20 @@ def _free(draws: Draws, labels: Tensor, offsets: Tensor, decay: Tensor) -> tuple
 def fit_layer(moments: Moments, found: Discriminants, text: Tensor, seed: int) -> tuple[Tensor, Tensor]:
     """Return the head's weight and bias. `text` has the zero-shot weights, a row a class, for the first columns.
 
-    It is a rigid classifier, which suits few images and fades with more, and a free one on top, which does the reverse.
+    It is two gains, which suit few images and fade with more, plus a residual regression, which does the reverse.
     """
     counts, means = torch.tensor(moments.counts).float(), torch.stack(moments.means)
     classes = len(counts)
     prompts = F.pad(text - text.mean(0), (0, means.shape[1] - text.shape[1])).T
-    each = min(DRAWS // classes, 1000)
-    draws = simulate(moments, found, prompts, each, torch.Generator().manual_seed(seed))
-    labels, own = torch.arange(classes).repeat_interleave(each), draws.means.diagonal()
+    each = min(SAMPLES // classes, 1000)
+    samples = simulate(moments, found, prompts, each, torch.Generator().manual_seed(seed))
+    labels, own = torch.arange(classes).repeat_interleave(each), samples.means.diagonal()
     leads = ((means - found.centre) * prompts.T).sum(1) * classes / (classes - 1)
-    plain, named = _rigid(draws, labels, leads, counts.sum())
-    rigid_images = RIGID_IMAGES * max(1, classes / FREE_CLASSES) ** 2
-    shares = rigid_images / (rigid_images + counts - 1)
+    plain, named = _gains(samples, labels, leads, counts.sum())
+    gains_images = GAINS_IMAGES * max(1, classes / RESIDUAL_CLASSES) ** 2
+    shares = gains_images / (gains_images + counts - 1)
     plain, named = shares * plain, shares * named
-    offsets = (plain * (draws.visual - own / 2) + named * draws.text).flatten(0, 1)
-    free, bias = _free(draws, labels, offsets, DECAY + FEW_DECAY * shares / (counts - 0.99))
-    weight = found.weight @ (free + plain.diag())
+    offsets = (plain * (samples.visual - own / 2) + named * samples.text).flatten(0, 1)
+    residual, bias = _residual(samples, labels, offsets, DECAY + FEW_DECAY * shares / (counts - 0.99))
+    weight = found.weight @ (residual + plain.diag())
     return (weight + named * prompts).T.contiguous(), bias - found.centre @ weight - plain * own / 2

@@ -1,4 +1,4 @@
-"""Draws the scores that fresh images of each class would get, from the classes' moments alone."""
+"""Samples the scores that fresh images of each class would get, from the classes' moments alone."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from cl_lightning.heads.moments import Moments
 POOLED_IMAGES = 40  # that the classes' common covariance counts as, in each class's own
 DRIFT = 0.28  # an image's spread along the way to a similar class, as a share of that way, until its class can tell
 SIMILAR_CLASSES = 2
-MOST_AXES = 512  # along which draws vary. With one for every class, time would grow with the square of the classes.
+MOST_AXES = 512  # along which samples vary. With one for every class, time would grow with the square of the classes.
 
 
 def _root(covariance: Tensor) -> Tensor:
@@ -24,8 +24,8 @@ def _main_axes(gram: Tensor) -> Tensor:
     return torch.eye(len(gram)) if len(gram) <= MOST_AXES else torch.linalg.eigh(gram).eigenvectors[:, -MOST_AXES:]
 
 
-class Draws(NamedTuple):
-    """Scores of the shape (classes, draws, classes), and what they were drawn from."""
+class SimulatedScores(NamedTuple):
+    """Scores of the shape (classes, samples, classes), and what they were drawn from."""
 
     visual: Tensor
     text: Tensor
@@ -34,7 +34,9 @@ class Draws(NamedTuple):
     reliable: Tensor  # see `reliability`
 
 
-def simulate(moments: Moments, found: Discriminants, text: Tensor, draws: int, generator: torch.Generator) -> Draws:
+def simulate(
+    moments: Moments, found: Discriminants, text: Tensor, samples: int, generator: torch.Generator
+) -> SimulatedScores:
     """Draw from a Gaussian a class, for the discriminants and for the columns of `text` together.
 
     Learnt images score better than fresh ones, since they shaped the discriminants. So each class's own score is
@@ -47,7 +49,7 @@ def simulate(moments: Moments, found: Discriminants, text: Tensor, draws: int, g
     centres = torch.cat([fresh_means(scores, reliable), (means - found.centre) @ text], dim=1)
 
     def normal(width: int) -> Tensor:
-        return torch.randn(classes, draws, width, generator=generator)
+        return torch.randn(classes, samples, width, generator=generator)
 
     visual_axes, text_axes = _main_axes(scores), _main_axes(text.T @ text)
     width = visual_axes.shape[1]
@@ -57,7 +59,7 @@ def simulate(moments: Moments, found: Discriminants, text: Tensor, draws: int, g
     all_leading = torch.cat(leading)
     left = common - all_leading.T @ all_leading
     pooled = (POOLED_IMAGES / (counts - 1 + POOLED_IMAGES))[:, None, None]
-    noise = torch.stack([torch.randn(draws, len(part), generator=generator) @ part for part in leading])
+    noise = torch.stack([torch.randn(samples, len(part), generator=generator) @ part for part in leading])
     del leading, all_leading
     noise *= (pooled / POOLED_IMAGES).sqrt()
     for share, scatter in ((1 - pooled, left), (pooled, common)):
@@ -72,9 +74,9 @@ def simulate(moments: Moments, found: Discriminants, text: Tensor, draws: int, g
 
     lengths = scores.diagonal().clamp(min=1e-12).sqrt()
     similar = (scores / lengths).fill_diagonal_(-torch.inf).topk(min(SIMILAR_CLASSES, classes - 1)).indices
-    ways = centres[:, None] - centres[similar[:, torch.arange(draws) % similar.shape[1]]]
+    ways = centres[:, None] - centres[similar[:, torch.arange(samples) % similar.shape[1]]]
     noise += ways.mul_(DRIFT * pooled.sqrt() * normal(1))
     textual *= (1 - 1 / counts).sqrt()[:, None, None]  # nothing was fitted, and the mean holds the rest of the noise
     noise += centres[:, None]
     covariance = visual_axes @ ((common[:width, :width] + classes * prior) / (spare + classes)) @ visual_axes.T
-    return Draws(visual, textual + found.centre @ text, centres[:, :classes], covariance, reliable)
+    return SimulatedScores(visual, textual + found.centre @ text, centres[:, :classes], covariance, reliable)

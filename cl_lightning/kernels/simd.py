@@ -10,7 +10,6 @@ import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import numba
 import numpy as np
@@ -32,8 +31,11 @@ def kernel(function: Callable[..., None], **options: Any) -> Any:
     function.__qualname__ += f"_{zlib.crc32(Path(__file__).read_bytes()):x}"
     # Beside the source, the cache would outlive `pip uninstall`, and its folder would hide the next install.
     config: Any = numba.config
-    with patch.object(config, "CACHE_DIR", config.CACHE_DIR or f"{user_cache_dir('cl-lightning')}/numba"):
+    chosen, config.CACHE_DIR = config.CACHE_DIR, config.CACHE_DIR or f"{user_cache_dir('cl-lightning')}/numba"
+    try:
         return njit(cache=True, error_model="numpy", **(options or {"parallel": True}))(function)
+    finally:
+        config.CACHE_DIR = chosen
 
 
 class Lanes(types.Type):

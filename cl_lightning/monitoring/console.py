@@ -55,7 +55,7 @@ def findings(found: Findings) -> list[str]:
     """Say which images did not count, or would not have outside a benchmark."""
     copies, repeats, torn = found.copies, found.test_repeats, len(found.in_two_classes)
     lines = {
-        f"Passed over {found.learnt_before:,} images that the model had learnt, or repeats.": found.learnt_before,
+        f"Skipped {found.learnt_before:,} images that the model had learnt, or repeats.": found.learnt_before,
         f"Skipped {len(found.unreadable):,} images that cannot be read.": found.unreadable,
     }
     if found.handling == "keep":

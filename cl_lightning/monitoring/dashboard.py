@@ -14,7 +14,7 @@ from cl_lightning.monitoring.metrics import TaskMetrics
 from cl_lightning.runs.config import Settings
 from cl_lightning.tasks import Batch, Mechanism, TaskModule
 from cl_lightning.utils.plots import Drawing, accuracy_map
-from cl_lightning.utils.time_budget import Pace
+from cl_lightning.utils.time_budget import TimeBudget
 
 LAYOUT = {  # of the tab "Custom Scalars": each chart's tags, as a regular expression
     "Accuracy": {
@@ -35,14 +35,14 @@ def _is_number(value: object) -> bool:
 class Dashboard(Mechanism[TaskModule]):
     """Logs every `log_every_n_steps` and at a task's first step, and after each epoch whatever has been shown since.
 
-    It writes to the loggers directly, since `self.log` would add a sixth to the time of an FMM step. Pictures are slow,
-    so only their latest are drawn: as often as a hundredth of the time allows, and after the last task.
+    It writes to the loggers directly, since `self.log` would add a sixth to the time of an FMM step. Plots are slow, so
+    only their latest are drawn, after the last task and for at most 1 % of the run's time.
     """
 
     def __init__(self, metrics: TaskMetrics, settings: Settings, own_logger: Callable[[], Logger] | None) -> None:
         self.metrics, self.settings, self.own_logger = metrics, settings, own_logger
         self._drawings: dict[str, Drawing] = {}
-        self._pace = Pace(time.monotonic(), WORK_PER_DRAWING, DRAWING_SECONDS)
+        self._budget = TimeBudget(time.monotonic(), WORK_PER_DRAWING, DRAWING_SECONDS)
 
     def on_build(self, module: TaskModule) -> None:
         self._module = module
@@ -95,9 +95,9 @@ class Dashboard(Mechanism[TaskModule]):
         """This comes before the checkpoint, so a resumed run has missed no number."""
         self._log()
         module, tasks_done = self._module, len(self.metrics.matrix)
-        is_due = tasks_done == len(module.scenario) or self._pace.is_due(1, is_task_end=tasks_done > module.task)
+        is_due = tasks_done == len(module.scenario) or self._budget.is_due(1, is_task_end=tasks_done > module.task)
         if self._drawings and is_due:
-            with self._pace.timing(1):
+            with self._budget.timing(1):
                 self._write(self._drawings)
             self._drawings.clear()
 
@@ -105,7 +105,7 @@ class Dashboard(Mechanism[TaskModule]):
         """Numbers are averaged over the ranks that showed them. All else is rank 0's."""
         module, trainer = self._module, self._module.trainer
         shown, module.shown = module.shown, {}
-        parts = module.ranks.gathered({tag: float(value) for tag, value in shown.items() if _is_number(value)})
+        parts = module.ranks.all_gather_object({tag: float(value) for tag, value in shown.items() if _is_number(value)})
         numbers = {tag: fmean(part[tag] for part in parts if tag in part) for tag in set().union(*parts)}
         for logger in trainer.loggers if numbers else ():
             logger.log_metrics(dict(sorted(numbers.items())), trainer.global_step)

@@ -27,7 +27,7 @@ class TaskMetrics(Mechanism[TaskModule]):
 
     def summary(self) -> dict[str, float | None]:
         """A run that adds a task to a model has scored no earlier one, so it cannot say how things went over time."""
-        unknown = dict.fromkeys(("avg", "aia", "fm") if self._module.inheritance else ())
+        unknown = dict.fromkeys(("avg", "aia", "fm") if self._module.parent else ())
         return summarise(self.matrix, self.counts) | unknown
 
     def on_build(self, module: TaskModule) -> None:
@@ -91,7 +91,7 @@ class Confusions(LeanCallback):
 
     def on_validation_epoch_end(self, trainer: Trainer, module: TaskModule) -> None:  # type: ignore[override]
         images, mistakes = Counter[int](), []
-        for (label, guess), count in sum(module.ranks.gathered(self._counts), Counter()).items():
+        for (label, guess), count in sum(module.ranks.all_gather_object(self._counts), Counter()).items():
             images[label] += count
             mistakes += [(-count, label, guess)] * (label != guess)
         names = module.scenario.classes

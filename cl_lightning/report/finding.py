@@ -108,7 +108,7 @@ def find_runs(paths: Sequence[Path]) -> list[Run]:
         folders |= {folder.resolve(): folder for folder in found}
     unfinished = [str(folder) for folder in folders.values() if not (folder / RESULTS).exists()]
     if len(unfinished) == len(folders):
-        raise InputError(f"No run has finished: {some(unfinished)}. A run's own command goes on with it.")
+        raise InputError(f"No run has finished: {some(unfinished)}. A run's own command resumes it.")
     if unfinished:
         log.warning("Left out runs that have not finished (%d): %s.", len(unfinished), some(unfinished))
     return [read_run(folder) for folder in folders.values() if str(folder) not in unfinished]

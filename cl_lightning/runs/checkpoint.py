@@ -55,5 +55,5 @@ def read_finished(run: Path) -> tuple[Path, dict[str, Any]]:
         raise InputError(f"{run} is not a run folder: it has no {CHECKPOINT}.")
     checkpoint = read_checkpoint(path, mmap=True)
     if len(checkpoint["results"]["accuracy_matrix"]) < len(checkpoint["results"]["task_sizes"]):
-        raise InputError(f"{run} has not finished. Run its command again to go on.")
+        raise InputError(f"{run} has not finished. Run its command again to resume it.")
     return path, checkpoint

@@ -19,12 +19,12 @@ from cl_lightning.runs.config import Settings, flatten
 from cl_lightning.runs.config_errors import defaults
 from cl_lightning.runs.formats import CHECKPOINT, CONFIG, CONFIG_HEADER, RESULTS, Results, is_export
 from cl_lightning.runs.identity import differences, essence, portable
-from cl_lightning.runs.weight_check import OTHER_IMAGES, SameWeights, change_since
+from cl_lightning.runs.weight_check import OTHER_IMAGES, WeightCheck, change_since
 from cl_lightning.tasks import Mechanism, TaskModule, loop
 from cl_lightning.tasks.distributed import Ranks
 from cl_lightning.utils.errors import InputError, blame, some
 from cl_lightning.utils.files import claiming, read_text, replacing
-from cl_lightning.utils.time_budget import Pace
+from cl_lightning.utils.time_budget import TimeBudget
 
 WORK_PER_SAVE = 50
 
@@ -45,13 +45,13 @@ class RunFolder(Mechanism[TaskModule]):
     def __init__(self, path: Path, settings: Settings, metrics: TaskMetrics, started: float) -> None:
         self.path, self.settings, self.metrics = path, settings, metrics
         self.results: Results = {}  # as of the last checkpoint
-        self._started, self._pace = started, Pace(started, WORK_PER_SAVE)
-        self.step = 0  # of the checkpoint that the run goes on from
+        self._started, self._budget = started, TimeBudget(started, WORK_PER_SAVE)
+        self.step = 0  # of the checkpoint that the run resumes from
         self._images: dict[str, torch.Tensor] = {}  # their fingerprints
 
     @contextmanager
     def claimed(self, ranks: Ranks) -> Iterator[Path | None]:
-        """Lock the folder, and yield the checkpoint to go on from, if there is one. Refuse one with other settings."""
+        """Lock the folder, and yield the checkpoint to resume from, if there is one. Refuse one with other settings."""
         with ExitStack() as stack:
             with ranks.together():
                 self._refuse_foreign()
@@ -91,10 +91,10 @@ class RunFolder(Mechanism[TaskModule]):
 
     def on_build(self, module: TaskModule) -> None:
         self._module = module
-        began_from = module.describe().get("sha256"), module.inheritance and module.inheritance.sha256
+        began_from = module.describe().get("sha256"), module.parent and module.parent.sha256
         module.ranks.demand_same("weights to start from", began_from)
         if self.results:
-            SameWeights(self.path, self.results).on_build(module)
+            WeightCheck(self.path, self.results).on_build(module)
         module.ranks.demand_same("images and tasks", (module.data.describe()["split_hash"], module.scenario))
         if self.results:
             self._refuse(change_since(self.results, module))
@@ -113,9 +113,9 @@ class RunFolder(Mechanism[TaskModule]):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         module, tasks_done = self._module, len(self.metrics.matrix)
-        is_due = self._pace.is_due(module.new_labels.stop, is_task_end=tasks_done > module.task)
-        if module.ranks.gathered(is_due)[0] or tasks_done == len(module.scenario):
-            with self._pace.timing(module.new_labels.stop), module.ranks.together():
+        is_due = self._budget.is_due(module.new_labels.stop, is_task_end=tasks_done > module.task)
+        if module.ranks.all_gather_object(is_due)[0] or tasks_done == len(module.scenario):
+            with self._budget.timing(module.new_labels.stop), module.ranks.together():
                 trainer.strategy.save_checkpoint(loop.checkpoint_of(trainer), self.path / CHECKPOINT)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:

@@ -125,7 +125,7 @@ def launched(trainer: Trainer, settings: Settings) -> Iterator[Ranks]:
     on_interrupt = signal.getsignal(signal.SIGINT)
     try:
         with (ranks := Ranks.of(trainer)).together():
-            if keys := differences(ranks.gathered(own := essence(settings))[0], own):
+            if keys := differences(ranks.all_gather_object(own := essence(settings))[0], own):
                 raise InputError(f"Ranks 0 and {ranks.rank} were started with other settings of {some(keys, 10)}.")
         yield ranks
     except SystemExit as exit:  # Lightning's answer to Ctrl-C, after which it ignores the next
@@ -136,4 +136,4 @@ def launched(trainer: Trainer, settings: Settings) -> Iterator[Ranks]:
     except RuntimeError as error:
         if not isinstance(error, dist.DistError) and "gloo/transport" not in str(error):
             raise
-        raise SharedError("Another rank has stopped. The same command goes on from the last checkpoint.") from error
+        raise SharedError("Another rank has stopped. The same command resumes from the last checkpoint.") from error

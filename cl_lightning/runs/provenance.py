@@ -27,7 +27,7 @@ def learns_scored(module: TaskModule) -> bool:
 def sources(module: TaskModule) -> dict[str, Any]:
     return {
         "weights": module.describe(),
-        "learnt_from": module.inheritance and module.inheritance.sha256,
+        "learnt_from": module.parent and module.parent.sha256,
         **module.data.describe(),
         "learnt_scored_images": learns_scored(module),
     }

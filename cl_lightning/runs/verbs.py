@@ -25,7 +25,7 @@ from cl_lightning.runs.experiment import Experiment
 from cl_lightning.runs.folder import RunFolder
 from cl_lightning.runs.identity import LEARNING
 from cl_lightning.runs.launch import launched
-from cl_lightning.runs.weight_check import SameWeights
+from cl_lightning.runs.weight_check import WeightCheck
 from cl_lightning.tasks import Mechanism
 from cl_lightning.tasks.previous_run import Inheritance
 from cl_lightning.utils.errors import InputError
@@ -79,8 +79,8 @@ def learn(run: Path, folder: Path, run_dir: Path | None, flags: Sequence[str], w
     settings["data"] |= dict.fromkeys((*OWN_DATA, "split_file", "class_order", "benchmark")) | {"root": str(folder)}
     experiment = Experiment("learn", settings, flags, weights)
     data = _knowing(experiment, checkpoint, is_its_data=False)
-    experiment.model.inheritance = Inheritance(checkpoint["state_dict"], checkpoint["callbacks"], file_sha256(source))
-    outcome, is_shown = _train(experiment, path, started, SameWeights(run, checkpoint["results"]))
+    experiment.model.parent = Inheritance(checkpoint["state_dict"], checkpoint["callbacks"], file_sha256(source))
+    outcome, is_shown = _train(experiment, path, started, WeightCheck(run, checkpoint["results"]))
     if is_shown:
         print("", console.additions(outcome, data), *console.caveats(outcome, data), f"Saved in {path}", sep="\n")
     return path
@@ -119,7 +119,7 @@ def test(run: Path, flags: Sequence[str], weights: Path | None = None) -> TaskMe
     if head := checkpoint.get("head"):
         cast(ClipModule, experiment.model).outputs = list(head["outputs"])
     metrics = TaskMetrics()
-    callbacks = [metrics, SameWeights(run, reported)]
+    callbacks = [metrics, WeightCheck(run, reported)]
     trainer = experiment.make_trainer(callbacks, logger=False, enable_progress_bar=False)
     with launched(trainer, experiment.resolved) as ranks:
         ranks.demand_same(f"{path}", reported)

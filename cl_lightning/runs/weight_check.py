@@ -12,7 +12,7 @@ from cl_lightning.utils.errors import InputError, some
 OTHER_IMAGES = "began on other data, or its images have changed (data.root, data.split_file)"
 
 
-class SameWeights(Mechanism[TaskModule]):
+class WeightCheck(Mechanism[TaskModule]):
     """Refuses pretrained weights other than a stored run's, before any image is encoded."""
 
     def __init__(self, path: Path, reported: Results) -> None:

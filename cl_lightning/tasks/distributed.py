@@ -32,7 +32,7 @@ class Ranks:
         """This rank's rows of anything that all ranks have."""
         return slice(self.rank, None, self.count)
 
-    def gathered(self, value: Value) -> list[Value]:
+    def all_gather_object(self, value: Value) -> list[Value]:
         """Return each rank's `value`. If a rank has failed inside `together` instead, raise its error."""
         if self.count == 1:
             return [value]
@@ -42,9 +42,9 @@ class Ranks:
             raise errors[0]
         return values
 
-    def merged(self, mine: list[Value]) -> list[Value]:
+    def all_gather_list(self, mine: list[Value]) -> list[Value]:
         """Return the whole list, of which each rank has `mine`."""
-        parts = self.gathered(mine)
+        parts = self.all_gather_object(mine)
         whole: list[Any] = [None] * sum(map(len, parts))
         for rank, part in enumerate(parts):
             whole[rank :: self.count] = part
@@ -52,7 +52,7 @@ class Ranks:
 
     def demand_same(self, what: str, value: object) -> None:
         """Refuse nodes whose own disks or commands gave them different things."""
-        first, *others = self.gathered(value)
+        first, *others = self.all_gather_object(value)
         if any(other != first for other in others):
             raise SharedError(f"The nodes do not all have the same {what}.")
 
@@ -60,17 +60,17 @@ class Ranks:
     def together(self) -> Iterator[None]:
         """Make bad input on any rank an error on all, so that none is left waiting.
 
-        Inside, call `gathered` between anything that may fail and any exchange of tensors.
+        Inside, call `all_gather_object` between anything that may fail and any exchange of tensors.
         """
         try:
             yield
         except InputError as error:
             if self.count > 1 and not isinstance(error, SharedError):
-                self.gathered(SharedError(str(error)))
+                self.all_gather_object(SharedError(str(error)))
             raise
-        self.gathered(None)
+        self.all_gather_object(None)
 
-    def summed(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         """Add up all ranks' `x`."""
         if self.count == 1:
             return x
@@ -78,18 +78,18 @@ class Ranks:
         return total.to(x.device)
 
     @torch.no_grad()
-    def follow(self, source: int, tensors: Iterable[Tensor]) -> None:
+    def broadcast(self, source: int, tensors: Iterable[Tensor]) -> None:
         """Overwrite tensors by the `source` rank's."""
         for tensor in filter(Tensor.numel, tensors) if self.count > 1 else ():
             dist.broadcast(buffer := tensor.to(self.device).contiguous(), source)
             tensor.copy_(buffer)
 
-    def pool(self, table: Tensor) -> None:
+    def all_gather_into(self, table: Tensor) -> None:
         """Fill in the other ranks' rows of a matrix, in which each has filled in its own."""
         for source in range(self.count):
-            self.follow(source, table[source :: self.count].split(max(1, NUMBERS_AT_ONCE // table.shape[1])))
+            self.broadcast(source, table[source :: self.count].split(max(1, NUMBERS_AT_ONCE // table.shape[1])))
 
-    def joined(self, part: Tensor, rows: int) -> Tensor:
+    def all_gather(self, part: Tensor, rows: int) -> Tensor:
         """Return the whole matrix, of which `part` is `mine`.
 
         If all ranks take the same loss of it, DDP's average of their gradients is that loss's gradient.
@@ -98,7 +98,7 @@ class Ranks:
             return part
         whole = part.new_empty(rows, part.shape[1])
         whole[self.mine] = part.detach()
-        self.pool(whole)
+        self.all_gather_into(whole)
         whole[self.mine] = part + (self.count - 1) * (part - part.detach())
         return whole
 

@@ -38,7 +38,7 @@ class FiniteGuard(LeanCallback):
 
     def _check(self, module: Any, what: str) -> None:
         value, self._seen = torch.stack(self._seen).sum() if self._seen else torch.zeros(()), []
-        if not (value := module.ranks.summed(value)).isfinite():
+        if not (value := module.ranks.all_reduce(value)).isfinite():
             with module.ranks.together():
                 raise InputError(
                     f"{what} is {value.item()} in epoch {module.epoch + 1} of task {module.task + 1}, so nothing more "

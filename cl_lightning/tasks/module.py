@@ -42,7 +42,7 @@ class TaskModule(LightningModule, ABC):
     task_labels: list[int]  # those with images in this task: the new ones, after any known ones that `learn` updates
     mechanisms: list[Mechanism]
     ranks: Ranks
-    inheritance: Inheritance | None = None  # if set before a fit, only the scenario's last task runs
+    parent: Inheritance | None = None  # if set before a fit, only the scenario's last task runs
 
     def __init__(self, epochs: int, extra_epochs: int = 0) -> None:
         super().__init__()
@@ -124,7 +124,7 @@ class TaskModule(LightningModule, ABC):
         if (precision := self.trainer.precision) != "32-true" and not precision.endswith("-mixed"):
             raise InputError(f"The trained weights are float32, so --trainer.precision cannot be {precision}.")
         self.scenario = self.data.scenario
-        self.first_task = len(self.scenario) - 1 if self.inheritance else 0
+        self.first_task = len(self.scenario) - 1 if self.parent else 0
         self.schedule = EpochSchedule(
             (self.epochs + task * self.extra_epochs) * (task >= self.first_task) for task in range(len(self.scenario))
         )
@@ -139,8 +139,8 @@ class TaskModule(LightningModule, ABC):
         self.build()
         for mechanism in self.mechanisms:
             mechanism.on_build(self)
-        if self.inheritance:
-            self._inherit(self.inheritance)
+        if self.parent:
+            self._inherit(self.parent)
         self.data.load(self.prepare, stage)
 
     def _inherit(self, inheritance: Inheritance) -> None:
@@ -165,7 +165,7 @@ class TaskModule(LightningModule, ABC):
         if self.epoch == 0:
             for mechanism in self.mechanisms:
                 mechanism.on_task_start(self)
-            self._follow_rank_0()
+            self._broadcast_weights()
             self._check_states()
             loop.renew_optimizers(self.trainer)
         for mechanism in self.mechanisms:
@@ -198,11 +198,11 @@ class TaskModule(LightningModule, ABC):
             if self.epoch + 1 == len(self.schedule.epochs(self.task)):
                 for mechanism in self.mechanisms:
                     mechanism.on_task_end(self)
-                self._follow_rank_0()
+                self._broadcast_weights()
 
-    def _follow_rank_0(self) -> None:
+    def _broadcast_weights(self) -> None:
         """DDP shares gradients alone. Hooks that set weights may round, or draw, differently on each rank."""
-        self.ranks.follow(0, [*self.parameters(), *self.buffers()])
+        self.ranks.broadcast(0, [*self.parameters(), *self.buffers()])
 
     def _check_states(self) -> None:
         """A run may go long without saving, and should not learn only then that it cannot."""

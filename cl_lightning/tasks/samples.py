@@ -39,7 +39,7 @@ def content_key(image: ImageRef) -> bytes:
 def content_keys(images: Sequence[ImageRef], ranks: Ranks = ALONE) -> list[bytes]:
     """Each rank reads its share of the images."""
     mine = tqdm(images[ranks.mine], desc="Reading", unit=" images", delay=3, leave=False)
-    return ranks.merged([content_key(image) for image in mine])
+    return ranks.all_gather_list([content_key(image) for image in mine])
 
 
 class Inputs(Protocol):

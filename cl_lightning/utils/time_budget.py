@@ -1,4 +1,4 @@
-"""When a run does a chore, such as saving."""
+"""Keeps periodic work, such as saving and plotting, to a share of a run's time."""
 
 import time
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 EVERY_SECONDS = 60.0
 
 
-class Pace:
+class TimeBudget:
     """After each task and, within one, once a minute, as far as the run takes `rarity` times as long as its chores.
 
     A chore's time grows with its `size` at most. Until one has been timed, each unit is thought to take `guess`.

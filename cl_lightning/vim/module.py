@@ -15,7 +15,7 @@ from torch import Tensor
 
 from cl_lightning.data.framing import described
 from cl_lightning.finetune.augmentation import Augmentation, Transform
-from cl_lightning.finetune.dataset import Pictures, checked
+from cl_lightning.finetune.dataset import ImageDataset, checked
 from cl_lightning.tasks import Batch, Step, TaskModule
 from cl_lightning.tasks.samples import Inputs, Samples
 from cl_lightning.utils.errors import InputError
@@ -92,14 +92,14 @@ class VimModule(TaskModule):
         if self.trainer.state.fn != "fit":  # the run's checkpoint has every weight
             return
         self._refuse_lone_classes()
-        if self.source and not self.inheritance:
+        if self.source and not self.parent:
             weights.load_weights(self.network, path := weights.find(self.source), with_head=False)
             self._hash = {"sha256": file_sha256(path)}
 
     def on_fit_start(self) -> None:
         if self.warmup_epochs >= self.epochs:
             log.warning("The warm-up takes all epochs, so --model.lr is never reached. Lower --model.warmup_epochs.")
-        if not self.source and not self.inheritance:
+        if not self.source and not self.parent:
             log.info("Vim starts from random weights, since model.pretrained is null.")
 
     def _refuse_lone_classes(self) -> None:
@@ -107,7 +107,7 @@ class VimModule(TaskModule):
             if len(self.data.task_labels(task)) == 1 and not self._is_old_in_loss:
                 way_out = (
                     "Add images of a second class, new or known, to the folder."
-                    if self.inheritance
+                    if self.parent
                     else "Change --data.increment or --data.base_classes, or replay with er.yaml or lucir.yaml."
                 )
                 raise InputError(
@@ -119,11 +119,11 @@ class VimModule(TaskModule):
         names = {"model": model, "pretrained": Path(self.source).name if self.source else "none"}
         return names | described(self.transform.framing) | self._hash
 
-    def prepare(self, samples: Samples) -> Pictures:
-        return Pictures(checked(samples.items, self.ranks), self.transform)
+    def prepare(self, samples: Samples) -> ImageDataset:
+        return ImageDataset(checked(samples.items, self.ranks), self.transform)
 
-    def augmented(self, inputs: Inputs, *purpose: object) -> Pictures:
-        return replace(cast(Pictures, inputs), seed=self.generator("augment", *purpose).initial_seed())
+    def augmented(self, inputs: Inputs, *purpose: object) -> ImageDataset:
+        return replace(cast(ImageDataset, inputs), seed=self.generator("augment", *purpose).initial_seed())
 
     def forward(self, inputs: Tensor) -> Output:
         output = self.network(inputs, keep_systems=self.training)
@@ -137,7 +137,7 @@ class VimModule(TaskModule):
         """Return these rows' features and logits over all classes, later ones too, on every rank."""
         batches = (inputs[each].to(self.device) for each in rows[self.ranks.mine].split(self.data.batch_size))
         outputs = [self.network(batch, keep_systems=False)[:2] for batch in batches]
-        features, logits = (self.ranks.joined(torch.cat(x), len(rows)) for x in zip(*outputs, strict=True))
+        features, logits = (self.ranks.all_gather(torch.cat(x), len(rows)) for x in zip(*outputs, strict=True))
         return features, logits
 
     def training_step(self, batch: Batch, batch_index: int) -> Tensor:

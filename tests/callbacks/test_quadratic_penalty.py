@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from torch.nn.utils import parameters_to_vector
 
 from cl_lightning.callbacks import Ewc, Mas, Si
-from cl_lightning.callbacks.finetune.ewc import join_springs, sampled_log_likelihood
+from cl_lightning.callbacks.finetune.ewc import merge_penalties, sampled_log_likelihood
 from cl_lightning.tasks import Mechanism
 
 
@@ -33,7 +33,7 @@ def test_joined_springs_pull_as_the_separate_ones_do(seed):
     stiffness, anchors, place = torch.randn(3, 20).relu(), torch.randn(3, 20), torch.randn(20)
     joined = torch.zeros(()), torch.zeros(())
     for spring in zip(stiffness, anchors, strict=True):
-        joined = join_springs(*joined, *spring)
+        joined = merge_penalties(*joined, *spring)
     torch.testing.assert_close(joined[0] * (place - joined[1]), (stiffness * (place - anchors)).sum(0))
 
 

@@ -8,7 +8,7 @@ from timm.data import create_transform
 
 from cl_lightning.data.batches import Batches
 from cl_lightning.finetune.augmentation import Augmentation, Transform
-from cl_lightning.finetune.dataset import Pictures
+from cl_lightning.finetune.dataset import ImageDataset
 
 IMAGES = [np.array(toys.photograph(seed)) for seed in range(12)]
 TRANSFORM = Transform(32, Augmentation())
@@ -17,14 +17,14 @@ TRANSFORM = Transform(32, Augmentation())
 def test_scored_images_are_timms():
     timm = create_transform(32, interpolation="bicubic", crop_pct=0.875)
     expected = torch.stack([timm(toys.photograph(seed)) for seed in (3, 1)])
-    pictures = Pictures(IMAGES, TRANSFORM)
+    pictures = ImageDataset(IMAGES, TRANSFORM)
     for _ in ("decoded", "kept"):
         torch.testing.assert_close(pictures[torch.tensor([3, 1])], expected)
 
 
 def test_an_images_augmentation_follows_its_seed_and_not_its_batch():
     rows, state = torch.arange(12), torch.get_rng_state()
-    first, second = (Pictures(IMAGES, TRANSFORM, seed) for seed in (1, 2))
+    first, second = (ImageDataset(IMAGES, TRANSFORM, seed) for seed in (1, 2))
     assert first[rows][5:8].equal(first[rows[5:8]])
     assert (first[rows] != second[rows]).flatten(1).any(1).all()
     assert torch.get_rng_state().equal(state)

@@ -111,9 +111,9 @@ def test_from_moments_it_matches_a_regression_on_the_images_and_is_calibrated():
 
 
 def test_with_more_classes_than_axes_it_stays_accurate_and_calibrated(monkeypatch):
-    for name, value in (("simulation.MOST_AXES", 20), ("deep_fit.MOST_AXES", 20), ("deep_fit.FREE_CLASSES", 4)):
+    for name, value in (("simulation.MOST_AXES", 20), ("deep_fit.MOST_AXES", 20), ("deep_fit.RESIDUAL_CLASSES", 4)):
         monkeypatch.setattr(f"cl_lightning.heads.{name}", value)
-    monkeypatch.setattr("cl_lightning.heads.deep_fit.DRAWS", 1600)  # all as 1,000 classes would have it
+    monkeypatch.setattr("cl_lightning.heads.deep_fit.SAMPLES", 1600)  # all as 1,000 classes would have it
     centres = 0.55 * torch.randn(40, 60)
     (x, labels), (fresh, expected) = blobs(centres, 200), blobs(centres, 100)
     logits = F.linear(fresh, *fitted(x, labels, torch.zeros(40, 60)))

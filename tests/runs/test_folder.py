@@ -49,7 +49,7 @@ def test_the_seed_decides_the_run(features, tmp_path):
 
 @pytest.mark.parametrize("overlay", [(), ("rapf",)])
 @pytest.mark.parametrize(("batch_size", "step"), [(16, 4), (16, 9), (16, 13), (16, 26), (100, 3), (100, 5)])
-def test_an_interrupted_run_goes_on_to_the_same_weights(
+def test_an_interrupted_run_resumes_to_the_same_weights(
     features, tmp_path, monkeypatch, overlay, batch_size, step, device
 ):
     flags = (f"--data.batch_size={batch_size}", "--model.milestones=[1,2]", f"--trainer.accelerator={device.type}")
@@ -133,7 +133,7 @@ def test_a_failed_save_leaves_the_last_checkpoint_and_the_run_goes_on(features, 
     processes.succeed(command, ranks)
 
 
-def test_a_run_killed_while_it_encodes_goes_on_to_the_same_weights(toy_clip, tmp_path, monkeypatch):
+def test_a_run_killed_while_it_encodes_resumes_to_the_same_weights(toy_clip, tmp_path, monkeypatch):
     photos = toys.write_images(tmp_path / "photos", ["cat", "dog"], 100)
     flags = (f"--model.encoder.model={toy_clip}", "--model.encoder.precision=float32")  # which sets the batch size
     whole, broken = (toys.fit_arguments(photos, name, *flags) for name in "ab")

@@ -84,7 +84,7 @@ def test_test_repeats_a_learnt_runs_score_and_takes_other_folders_whole(photos, 
     assert "They are the run's own;" in capsys.readouterr().out
     toys.write_images(Path("first/ant"), ["fresh"], 7, seed=1)
     assert verbs.test(run, ["--data.root=first"]).counts == [7, 0, 0]
-    assert "Passed over 30 images" in capsys.readouterr().out
+    assert "Skipped 30 images" in capsys.readouterr().out
 
 
 def test_other_images_under_the_same_names_are_noticed(photos, toy_clip):
@@ -175,7 +175,7 @@ def test_springs_keep_their_places_as_the_head_grows(run):
     assert len(new) == len(old) + 2 * (8 + 1)
 
 
-def test_an_interrupted_learn_goes_on_to_the_same_weights(features, run, tmp_path, monkeypatch):
+def test_an_interrupted_learn_resumes_to_the_same_weights(features, run, tmp_path, monkeypatch):
     toys.fit(features, run)
     toys.write_features(tmp_path / "new", NAMES[:3], seed=1)
     learn(run, "new", "whole")

@@ -13,7 +13,7 @@ from cl_lightning.runs import config
 
 METHODS = ["base/hdsd.yaml", *toys.CLIP_OVERLAYS, *toys.VIM_OVERLAYS]
 STEP = "cl_lightning.tasks:TaskModule.training_step"
-FUSION = "cl_lightning.tasks:TaskModule._follow_rank_0"  # as a task has begun, and as it has ended
+FUSION = "cl_lightning.tasks:TaskModule._broadcast_weights"  # as a task has begun, and as it has ended
 SCORING = "cl_lightning.tasks:TaskModule.validation_step"
 SAVING = "os:fsync"
 
@@ -73,13 +73,13 @@ def test_two_ranks_learn_what_one_does(undisturbed, command, run):
         assert (weight - learnt[1][name]).abs().quantile(0.9) < 1e-4, name
 
 
-def test_a_killed_run_goes_on_to_the_last_bit(undisturbed, command, run):
+def test_a_killed_run_resumes_to_the_last_bit(undisturbed, command, run):
     method, whole = undisturbed
     kills = [(SAVING, 3, signal.SIGKILL), (SCORING, 2, signal.SIGTERM), (FUSION, 2, signal.SIGKILL)]
     for at, nth, number in [*kills, (STEP, 2, signal.SIGINT)]:
         (ended,) = processes.run(command(method, run), faults=kill(at, nth, number))
         assert ended.status == -number, ended.err
-        assert ended.err.endswith("interrupted. The same command goes on.\n") == (number != signal.SIGKILL)
+        assert ended.err.endswith("interrupted. The same command resumes.\n") == (number != signal.SIGKILL)
     assert 0 < torch.load(run / "last.ckpt")["global_step"] < torch.load(whole / "last.ckpt")["global_step"]
     processes.succeed(command(method, run))
     assert stored(run) == stored(whole)
@@ -87,7 +87,7 @@ def test_a_killed_run_goes_on_to_the_last_bit(undisturbed, command, run):
 
 
 @pytest.mark.parametrize(("epochs", "extra", "batch"), [(1, 0, 16), (1, 0, 100), (1, 1, 16), (2, 0, 16), (2, 1, 100)])
-def test_a_run_goes_on_from_every_epoch(epochs, extra, batch, command, tmp_path):
+def test_a_run_resumes_from_every_epoch(epochs, extra, batch, command, tmp_path):
     flags = [f"--model.epochs={epochs}", f"--model.extra_epochs={extra}", f"--data.batch_size={batch}"]
     whole, broken = ([*command("base/hdsd", tmp_path / name), *flags] for name in "ab")
     processes.succeed(whole)
@@ -97,7 +97,7 @@ def test_a_run_goes_on_from_every_epoch(epochs, extra, batch, command, tmp_path)
     assert stored(tmp_path / "b") == stored(tmp_path / "a")
 
 
-def test_a_run_that_accumulates_gradients_goes_on_to_the_last_bit(command, tmp_path):
+def test_a_run_that_accumulates_gradients_resumes_to_the_last_bit(command, tmp_path):
     whole, broken = ([*command("base/hdsd", tmp_path / x), "--trainer.accumulate_grad_batches=2"] for x in "ab")
     processes.succeed(whole)
     assert processes.run(broken, faults=kill(STEP, 11, signal.SIGKILL))[0].status == -signal.SIGKILL
@@ -106,7 +106,7 @@ def test_a_run_that_accumulates_gradients_goes_on_to_the_last_bit(command, tmp_p
 
 
 @pytest.mark.parametrize("method", ["base/hdsd.yaml", "xder.yaml"])
-def test_three_ranks_go_on_to_the_last_bit_when_one_is_killed(method, command, tmp_path):
+def test_three_ranks_resume_to_the_last_bit_when_one_is_killed(method, command, tmp_path):
     processes.succeed(command(method, tmp_path / "whole"), ranks=3)
     ended = processes.run(command(method, tmp_path / "broken"), 3, {1: kill(STEP, 10, signal.SIGKILL)[0]})
     assert [each.status for each in ended] == [1, -signal.SIGKILL, 1]

@@ -192,7 +192,7 @@ def test_nodes_that_differ_encode_nothing(other, photos, toy_clip, tmp_path):
     assert not Path("out").exists()
 
 
-def test_a_run_goes_on_with_another_number_of_ranks_if_all_see_its_checkpoint(features, run, tmp_path):
+def test_a_run_resumes_with_another_number_of_ranks_if_all_see_its_checkpoint(features, run, tmp_path):
     command, step = toys.fit_arguments(features, run), "cl_lightning.tasks:TaskModule.training_step"
     processes.run(command, faults={0: (step, 14, partial(signal.raise_signal, signal.SIGKILL))})
     apart = processes.run_each(

@@ -13,7 +13,7 @@ def saves(epoch_seconds, seconds_a_class):
     clock, moments, spent = SimpleNamespace(now=0.0), [], 0.0
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(time_budget, "time", SimpleNamespace(monotonic=lambda: clock.now))
-        chosen = time_budget.Pace(0.0, folder.WORK_PER_SAVE)
+        chosen = time_budget.TimeBudget(0.0, folder.WORK_PER_SAVE)
         for epoch in range(300):
             clock.now, classes = clock.now + epoch_seconds, 10 * (epoch // 30 + 1)
             if chosen.is_due(classes, is_task_end=epoch % 30 == 29):

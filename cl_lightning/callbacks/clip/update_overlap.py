@@ -25,7 +25,7 @@ def overlap(first: Tensor, second: Tensor) -> float:
 
 
 class UpdateOverlap(Mechanism[ClipModule]):
-    """Only watches, so every run on CLIP has it. It passes over a task that changed nothing, or that it did not see."""
+    """Only watches, so every run on CLIP has it. It skips a task that changed nothing, or that it did not see."""
 
     charts = {"Overlap with earlier tasks' updates": "subspaces/"}
 

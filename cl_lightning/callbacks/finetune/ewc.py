@@ -3,7 +3,7 @@
 from jsonargparse.typing import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
-from cl_lightning.callbacks.finetune.quadratic_penalty import Springs, flat, mean_over_images
+from cl_lightning.callbacks.finetune.quadratic_penalty import QuadraticPenalty, flat, mean_over_images
 from cl_lightning.vim import VimModule
 
 
@@ -13,13 +13,15 @@ def sampled_log_likelihood(logits: Tensor, chance: float) -> Tensor:
     return log_p[(log_p.exp().cumsum(0)[:-1] < chance).sum()]
 
 
-def join_springs(first: Tensor, first_anchor: Tensor, second: Tensor, second_anchor: Tensor) -> tuple[Tensor, Tensor]:
+def merge_penalties(
+    first: Tensor, first_anchor: Tensor, second: Tensor, second_anchor: Tensor
+) -> tuple[Tensor, Tensor]:
     """Return the stiffness and the anchor of the one spring that pulls as these two do."""
     both = first + second
     return both, second_anchor.lerp(first_anchor, (first / both).nan_to_num())
 
 
-class Ewc(Springs):
+class Ewc(QuadraticPenalty):
     """Eq. 3: λ/2 Σᵢ Fᵢ (θᵢ − θ*ᵢ)² for each old task, with F the diagonal of its Fisher information.
 
     The tasks' penalties are kept as one with the same gradient, so that memory does not grow with them.
@@ -37,4 +39,4 @@ class Ewc(Springs):
         classes = module.classes_in_loss
         fisher = mean_over_images(module, self.images, lambda x, chance: sampled_log_likelihood(x[classes], chance), 2)
         now = flat(module.network.parameters())
-        self.importance, self.anchor = join_springs(self.importance, self.anchor, fisher, now)
+        self.importance, self.anchor = merge_penalties(self.importance, self.anchor, fisher, now)

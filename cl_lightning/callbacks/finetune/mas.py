@@ -2,11 +2,11 @@
 
 from jsonargparse.typing import NonNegativeFloat, PositiveInt
 
-from cl_lightning.callbacks.finetune.quadratic_penalty import Springs, flat, mean_over_images
+from cl_lightning.callbacks.finetune.quadratic_penalty import QuadraticPenalty, flat, mean_over_images
 from cl_lightning.vim import VimModule
 
 
-class Mas(Springs):
+class Mas(QuadraticPenalty):
     """Eqs. 2 and 3: a parameter matters by the mean size of the gradient of ‖a task's logits‖², summed over tasks.
 
     Args:

@@ -29,10 +29,10 @@ def mean_over_images(module: VimModule, most: int, measure: Callable[[Tensor, fl
         with torch.enable_grad():
             value = measure(module(inputs[row].to(module.device)).logits[0], chance)
         total += flat(torch.autograd.grad(value, parameters)).abs() ** power
-    return module.ranks.summed(total) / len(rows)
+    return module.ranks.all_reduce(total) / len(rows)
 
 
-class Springs(Mechanism[VimModule]):
+class QuadraticPenalty(Mechanism[VimModule]):
     """Adds `weight` × Σᵢ importanceᵢ (θᵢ − anchorᵢ)² to the loss, from the second task on."""
 
     saved: ClassVar[tuple[str, ...]] = ("importance", "anchor")
@@ -43,9 +43,9 @@ class Springs(Mechanism[VimModule]):
 
     def inherit(self, module: VimModule, state: dict[str, Any]) -> None:
         """The head's new rows get no spring."""
-        weights, parameters = cast(Inheritance, module.inheritance).weights, dict(module.named_parameters())
+        weights, parameters = cast(Inheritance, module.parent).weights, dict(module.named_parameters())
         self.load_state_dict(state)
-        for key in Springs.saved:
+        for key in QuadraticPenalty.saved:
             parts = zip(
                 state[key].split([weights[name].numel() for name in parameters]), parameters.items(), strict=True
             )

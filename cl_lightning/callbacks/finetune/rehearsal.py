@@ -8,7 +8,7 @@ from lightning import LightningModule, Trainer
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from cl_lightning.finetune.dataset import Pictures
+from cl_lightning.finetune.dataset import ImageDataset
 from cl_lightning.tasks import Batch, Mechanism
 from cl_lightning.tasks.samples import places_in_class
 from cl_lightning.vim import VimModule
@@ -39,7 +39,7 @@ class Rehearsal(Mechanism[VimModule]):
         """Keep these places of the memory, and then these of the current task's images."""
         inputs, rows, labels = module.data.task_images()
         side, self.images = module.transform.side, [self.images[place] for place in old.tolist()]
-        for picture in map(cast(Pictures, inputs).open, rows[new].tolist()):
+        for picture in map(cast(ImageDataset, inputs).open, rows[new].tolist()):
             small = (
                 ImageOps.cover(picture, (side, side), Image.Resampling.BICUBIC) if min(picture.size) > side else picture
             )
@@ -58,8 +58,8 @@ class Rehearsal(Mechanism[VimModule]):
         """Return up to `count` different places of the memory, the same on all ranks."""
         return torch.randperm(len(self.images), generator=module.generator("memory", *purpose))[:count]
 
-    def pictures(self, module: VimModule) -> Pictures:
-        return Pictures(self._arrays, module.transform)
+    def pictures(self, module: VimModule) -> ImageDataset:
+        return ImageDataset(self._arrays, module.transform)
 
     def batch(self, module: VimModule, places: Tensor, batch_index: int) -> Batch | None:
         """Return this rank's part of these exemplars, augmented."""

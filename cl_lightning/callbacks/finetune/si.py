@@ -7,7 +7,7 @@ from jsonargparse.typing import NonNegativeFloat, PositiveFloat
 from lightning import Trainer
 from torch import Tensor
 
-from cl_lightning.callbacks.finetune.quadratic_penalty import Springs, flat
+from cl_lightning.callbacks.finetune.quadratic_penalty import QuadraticPenalty, flat
 from cl_lightning.vim import VimModule
 
 
@@ -16,7 +16,7 @@ def path_importance(work: Tensor, displacement: Tensor, damping: float) -> Tenso
     return work.clamp(min=0) / (displacement.square() + damping)
 
 
-class Si(Springs):
+class Si(QuadraticPenalty):
     """Eqs. 3 to 5: a parameter matters by how much its own steps lowered a task's loss, over how far it moved.
 
     Args:
@@ -24,7 +24,7 @@ class Si(Springs):
         damping: ξ.
     """
 
-    saved = (*Springs.saved, "work")
+    saved = (*QuadraticPenalty.saved, "work")
 
     def __init__(self, weight: NonNegativeFloat = 0.1, damping: PositiveFloat = 1e-3) -> None:
         super().__init__(weight)

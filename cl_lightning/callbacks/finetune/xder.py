@@ -48,7 +48,7 @@ def _logits(module: VimModule, parts: Sequence[tuple[Inputs, Tensor]]) -> Tensor
     sizes = [len(rows) for _, rows in parts]
     is_mine = (torch.arange(sum(sizes)) % module.ranks.count == module.ranks.rank).split(sizes)
     images = torch.cat([inputs[rows[mine]] for (inputs, rows), mine in zip(parts, is_mine, strict=True)])
-    return module.ranks.joined(module.network(images.to(module.device)).logits.float(), sum(sizes))
+    return module.ranks.all_gather(module.network(images.to(module.device)).logits.float(), sum(sizes))
 
 
 class XDer(Rehearsal):
