@@ -60,7 +60,7 @@ def checksum(value):
 
 
 def _demand_equal_ranks(module):
-    states = [module.state_dict(), *(mechanism.state_dict() for mechanism in module.mechanisms)]
+    states = [module.state_dict(), *(each.state_dict() for each in module.task_callbacks)]
     first, *others = module.ranks.all_gather_object(checksum(states))
     assert all(other == first for other in others), f"the ranks differ after task {module.task}"
 

@@ -12,7 +12,7 @@ from cl_lightning.data import TaskDataModule
 from cl_lightning.data.duplicates import Findings
 from cl_lightning.monitoring.metrics import TaskMetrics
 from cl_lightning.runs.formats import Results, coverage
-from cl_lightning.tasks import Mechanism, TaskModule
+from cl_lightning.tasks import TaskCallback, TaskModule
 from cl_lightning.tasks.loop import epoch_index
 from cl_lightning.tasks.scores import NAMES, seen_accuracy
 from cl_lightning.utils.errors import some
@@ -103,7 +103,7 @@ def comparison(metrics: TaskMetrics, reported: Results, data: TaskDataModule, is
     return f"{grid}\n\nLast {percent(now['last'])}   AA {percent(now['aa'])}\nLast is {score}. {whose}."
 
 
-class TaskProgress(Mechanism[TaskModule], ProgressBar):
+class TaskProgress(TaskCallback[TaskModule], ProgressBar):
     """One bar over all epochs of the run, with the time left, and a line for each finished task."""
 
     def __init__(self, metrics: TaskMetrics) -> None:

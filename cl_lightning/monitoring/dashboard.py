@@ -12,7 +12,7 @@ from torch import Tensor
 from cl_lightning.monitoring import events
 from cl_lightning.monitoring.metrics import TaskMetrics
 from cl_lightning.runs.config import Settings
-from cl_lightning.tasks import Batch, Mechanism, TaskModule
+from cl_lightning.tasks import Batch, TaskCallback, TaskModule
 from cl_lightning.utils.plots import Drawing, accuracy_map
 from cl_lightning.utils.time_budget import TimeBudget
 
@@ -32,7 +32,7 @@ def _is_number(value: object) -> bool:
     return value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, float)
 
 
-class Dashboard(Mechanism[TaskModule]):
+class Dashboard(TaskCallback[TaskModule]):
     """Logs every `log_every_n_steps` and at a task's first step, and after each epoch whatever has been shown since.
 
     It writes to the loggers directly, since `self.log` would add a sixth to the time of an FMM step. Plots are slow, so
@@ -54,7 +54,7 @@ class Dashboard(Mechanism[TaskModule]):
         self._writers = [board.experiment for board in boards]
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        own = {title: tags for mechanism in self._module.mechanisms for title, tags in mechanism.charts.items()}
+        own = {title: tags for each in self._module.task_callbacks for title, tags in each.charts.items()}
         for writer in self._writers:
             events.introduce(writer, LAYOUT | {"Mechanisms": own} if own else LAYOUT, self.settings)
         self._count_images_anew()

@@ -10,13 +10,13 @@ from tabulate import tabulate
 from torch import Tensor
 from torchmetrics import Metric
 
-from cl_lightning.tasks import Batch, Mechanism, TaskModule
+from cl_lightning.tasks import Batch, TaskCallback, TaskModule
 from cl_lightning.tasks.loop import LeanCallback
 from cl_lightning.tasks.scores import summarise
 from cl_lightning.utils.escaping import for_markdown
 
 
-class TaskMetrics(Mechanism[TaskModule]):
+class TaskMetrics(TaskCallback[TaskModule]):
     """Fills the accuracy matrix, one row after each task. A test scores the last row again."""
 
     saved = ("matrix", "counts")

@@ -20,7 +20,7 @@ from cl_lightning.runs.config_errors import defaults
 from cl_lightning.runs.formats import CHECKPOINT, CONFIG, CONFIG_HEADER, RESULTS, Results, is_export
 from cl_lightning.runs.identity import differences, essence, portable
 from cl_lightning.runs.weight_check import OTHER_IMAGES, WeightCheck, change_since
-from cl_lightning.tasks import Mechanism, TaskModule, loop
+from cl_lightning.tasks import TaskCallback, TaskModule, loop
 from cl_lightning.tasks.distributed import Ranks
 from cl_lightning.utils.errors import InputError, blame, some
 from cl_lightning.utils.files import claiming, read_text, replacing
@@ -39,7 +39,7 @@ class CheckpointIO(TorchCheckpointIO):
         return read_checkpoint(Path(path))
 
 
-class RunFolder(Mechanism[TaskModule]):
+class RunFolder(TaskCallback[TaskModule]):
     """Checks that the folder holds no other run, and saves this one in it. Only rank 0 writes."""
 
     def __init__(self, path: Path, settings: Settings, metrics: TaskMetrics, started: float) -> None:

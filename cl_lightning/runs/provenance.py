@@ -21,7 +21,7 @@ PACKAGES = ("cl-lightning", "torch", "lightning", "open_clip_torch", "timm", "nu
 def learns_scored(module: TaskModule) -> bool:
     """Whether the saved model has also learnt from the images that it was scored on, after that."""
     is_held_out = module.data.scored_on == "held-out"
-    return is_held_out and any(mechanism.learns_spare_images for mechanism in module.mechanisms)
+    return is_held_out and any(getattr(mechanism, "learns_spare_images", False) for mechanism in module.mechanisms)
 
 
 def sources(module: TaskModule) -> dict[str, Any]:

@@ -26,7 +26,7 @@ from cl_lightning.runs.folder import RunFolder
 from cl_lightning.runs.identity import LEARNING
 from cl_lightning.runs.launch import launched
 from cl_lightning.runs.weight_check import WeightCheck
-from cl_lightning.tasks import Mechanism
+from cl_lightning.tasks import TaskCallback
 from cl_lightning.tasks.previous_run import Inheritance
 from cl_lightning.utils.errors import InputError
 from cl_lightning.utils.files import claiming, file_sha256
@@ -34,7 +34,7 @@ from cl_lightning.utils.files import claiming, file_sha256
 OWN_DATA = ("validation_share", "images_per_class")  # settings that were for a run's own data alone
 
 
-def _train(experiment: Experiment, path: Path, started: float, *checks: Mechanism) -> tuple[formats.Results, bool]:
+def _train(experiment: Experiment, path: Path, started: float, *checks: TaskCallback) -> tuple[formats.Results, bool]:
     """Run or resume in the folder `path`. Return the results, and whether this rank is the one to show them."""
     metrics, chosen = TaskMetrics(), experiment.config_init.trainer
     folder = RunFolder(path, experiment.resolved, metrics, started)

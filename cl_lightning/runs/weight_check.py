@@ -6,13 +6,13 @@ from cl_lightning.data.sources.source import canonical
 from cl_lightning.runs.formats import Results
 from cl_lightning.runs.identity import weight_differences
 from cl_lightning.runs.provenance import sources
-from cl_lightning.tasks import Mechanism, TaskModule
+from cl_lightning.tasks import TaskCallback, TaskModule
 from cl_lightning.utils.errors import InputError, some
 
 OTHER_IMAGES = "began on other data, or its images have changed (data.root, data.split_file)"
 
 
-class WeightCheck(Mechanism[TaskModule]):
+class WeightCheck(TaskCallback[TaskModule]):
     """Refuses pretrained weights other than a stored run's, before any image is encoded."""
 
     def __init__(self, path: Path, reported: Results) -> None:

@@ -1,5 +1,6 @@
 from .batch import Batch as Batch
 from .batch import Step as Step
-from .mechanism import Mechanism as Mechanism
+from .callback import Mechanism as Mechanism
+from .callback import TaskCallback as TaskCallback
 from .module import TaskModule as TaskModule
 from .scenario import Scenario as Scenario

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from cl_lightning.tasks import loop
 from cl_lightning.tasks.batch import Batch, Step
+from cl_lightning.tasks.callback import Mechanism, TaskCallback
 from cl_lightning.tasks.data import TaskData
 from cl_lightning.tasks.distributed import Ranks
 from cl_lightning.tasks.guards import FiniteGuard, HeapTrim, demand_storable
-from cl_lightning.tasks.mechanism import Mechanism
 from cl_lightning.tasks.previous_run import Inheritance, grown
 from cl_lightning.tasks.samples import Inputs, Samples
 from cl_lightning.tasks.scenario import EpochSchedule, Scenario
@@ -40,7 +40,8 @@ class TaskModule(LightningModule, ABC):
     schedule: EpochSchedule
     new_labels: range
     task_labels: list[int]  # those with images in this task: the new ones, after any known ones that `learn` updates
-    mechanisms: list[Mechanism]
+    task_callbacks: list[TaskCallback]
+    mechanisms: list[Mechanism]  # those among them that make up the method
     ranks: Ranks
     parent: Inheritance | None = None  # if set before a fit, only the scenario's last task runs
 
@@ -129,16 +130,17 @@ class TaskModule(LightningModule, ABC):
             (self.epochs + task * self.extra_epochs) * (task >= self.first_task) for task in range(len(self.scenario))
         )
         loop.stop_after(self.trainer, self.schedule.total)
-        self.mechanisms = [each for each in cast(Any, self.trainer).callbacks if isinstance(each, Mechanism)]
-        for mechanism in self.mechanisms:
-            if not isinstance(self, kind := mechanism.backbone()):
+        self.task_callbacks = [each for each in cast(Any, self.trainer).callbacks if isinstance(each, TaskCallback)]
+        self.mechanisms = [each for each in self.task_callbacks if isinstance(each, Mechanism)]
+        for callback in self.task_callbacks:
+            if not isinstance(self, kind := callback.backbone()):
                 raise InputError(
-                    f"The mechanism {type(mechanism).__name__} works on a {kind.__name__}, not a {type(self).__name__}."
+                    f"The mechanism {type(callback).__name__} works on a {kind.__name__}, not a {type(self).__name__}."
                 )
         self._enter(self.first_task)
         self.build()
-        for mechanism in self.mechanisms:
-            mechanism.on_build(self)
+        for callback in self.task_callbacks:
+            callback.on_build(self)
         if self.parent:
             self._inherit(self.parent)
         self.data.load(self.prepare, stage)
@@ -147,11 +149,11 @@ class TaskModule(LightningModule, ABC):
         fresh, old = self.state_dict(), inheritance.weights
         with blame("these settings do not suit the model's weights", KeyError, RuntimeError):
             self.load_state_dict({name: grown(old[name], fresh[name]) for name in fresh | old})
-        for mechanism in self.mechanisms:
-            if mechanism.saved:
-                if mechanism.state_key not in inheritance.states:
-                    raise InputError(f"The model was learnt without {mechanism.state_key}, which cannot start halfway.")
-                mechanism.inherit(self, inheritance.states[mechanism.state_key])
+        for callback in self.task_callbacks:
+            if callback.saved:
+                if callback.state_key not in inheritance.states:
+                    raise InputError(f"The model was learnt without {callback.state_key}, which cannot start halfway.")
+                callback.inherit(self, inheritance.states[callback.state_key])
 
     def _enter(self, task: int) -> None:
         self.task, self.new_labels = task, self.scenario.labels(task)
@@ -163,13 +165,13 @@ class TaskModule(LightningModule, ABC):
         torch.manual_seed(stable_hash(self.seed, epoch, self.global_rank))  # checkpoints hold no random state
         self._enter(self.schedule.task_of(epoch))
         if self.epoch == 0:
-            for mechanism in self.mechanisms:
-                mechanism.on_task_start(self)
+            for callback in self.task_callbacks:
+                callback.on_task_start(self)
             self._broadcast_weights()
             self._check_states()
             loop.renew_optimizers(self.trainer)
-        for mechanism in self.mechanisms:
-            mechanism.on_epoch_begin(self)
+        for callback in self.task_callbacks:
+            callback.on_epoch_begin(self)
 
     def training_step(self, batch: Batch, batch_index: int) -> Tensor:
         whole = batch
@@ -193,11 +195,11 @@ class TaskModule(LightningModule, ABC):
         if batch_index + 1 < self.trainer.num_training_batches:
             return
         with torch.no_grad():  # `on_train_epoch_end` would come after scoring
-            for mechanism in self.mechanisms:
-                mechanism.on_epoch_done(self)
+            for callback in self.task_callbacks:
+                callback.on_epoch_done(self)
             if self.epoch + 1 == len(self.schedule.epochs(self.task)):
-                for mechanism in self.mechanisms:
-                    mechanism.on_task_end(self)
+                for callback in self.task_callbacks:
+                    callback.on_task_end(self)
                 self._broadcast_weights()
 
     def _broadcast_weights(self) -> None:
@@ -207,8 +209,8 @@ class TaskModule(LightningModule, ABC):
     def _check_states(self) -> None:
         """A run may go long without saving, and should not learn only then that it cannot."""
         with self.ranks.together():
-            for mechanism in self.mechanisms:
-                demand_storable(mechanism.state_dict(), type(mechanism).__name__)
+            for callback in self.task_callbacks:
+                demand_storable(callback.state_dict(), type(callback).__name__)
 
     def validation_step(self, batch: Batch) -> Tensor:
         """Return the logits, for callbacks to score."""

@@ -8,7 +8,7 @@ from lightning import Trainer
 from torch import Tensor
 
 from cl_lightning.clip import ClipModule
-from cl_lightning.tasks import Mechanism
+from cl_lightning.tasks import TaskCallback
 from cl_lightning.utils.plots import task_map
 
 RANK = 10
@@ -24,7 +24,7 @@ def overlap(first: Tensor, second: Tensor) -> float:
     return (first.T @ second).square().sum().item() / first.shape[1]
 
 
-class UpdateOverlap(Mechanism[ClipModule]):
+class UpdateOverlap(TaskCallback[ClipModule]):
     """Only watches, so every run on CLIP has it. It skips a task that changed nothing, or that it did not see."""
 
     charts = {"Overlap with earlier tasks' updates": "subspaces/"}

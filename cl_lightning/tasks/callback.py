@@ -1,4 +1,4 @@
-"""The base class of continual-learning mechanisms."""
+"""The base classes of callbacks that follow the tasks, and of continual-learning mechanisms."""
 
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, get_args
 
@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 Module = TypeVar("Module", bound="TaskModule")
 
 
-class Mechanism(LeanCallback, Generic[Module]):
-    """A Lightning callback with hooks for tasks. The module calls them in the order of the config's `mechanisms`.
+class TaskCallback(LeanCallback, Generic[Module]):
+    """A Lightning callback with hooks for tasks. The module calls them in the order of the Trainer's callbacks.
 
     The attributes named in `saved` go into the checkpoint and come back on the module's device. They may hold
     tensors, and lists and dicts of tensors and builtins.
@@ -24,13 +24,10 @@ class Mechanism(LeanCallback, Generic[Module]):
 
     saved: ClassVar[tuple[str, ...]] = ()
     charts: ClassVar[dict[str, str]] = {}  # on the dashboard: titles, and regular expressions for their tags
-    exemplars = 0  # old images that it keeps, which a run's results state
-    learns_spare_images = False  # whether it learns from `data.spare_images()` once the last task is scored
-    adds_old_classes = False  # whether its extra samples have old labels, which Vim's cross-entropy must then cover
 
     @classmethod
     def backbone(cls) -> type:
-        """Return the kind of module that it works on: the one in the brackets of `Mechanism[...]`."""
+        """Return the kind of module that it works on: the one in the brackets of its base class."""
         named = (
             kind for base in cls.__mro__ for each in vars(base).get("__orig_bases__", ()) for kind in get_args(each)
         )
@@ -49,6 +46,31 @@ class Mechanism(LeanCallback, Generic[Module]):
     def on_epoch_begin(self, module: Module) -> None:
         """Run before each epoch, in a task's first one after `on_task_start`."""
 
+    def on_epoch_done(self, module: Module) -> None:
+        """Run after each epoch's last step, in a task's last one before `on_task_end`."""
+
+    def on_task_end(self, module: Module) -> None:
+        """Run after a task's last step, before it is scored."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name, None) for name in self.saved}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for name in self.saved:
+            setattr(self, name, state_dict[name])
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.load_state_dict(move_data_to_device(self.state_dict(), pl_module.device))
+
+
+class Mechanism(TaskCallback[Module]):
+    """A part of a continual-learning method. It may add samples and loss terms to each training step."""
+
+    title: str | None = None  # in reports. By default its class path, and "" for an aid that makes no other method.
+    part_of: ClassVar[tuple[str, ...]] = ()  # the titles of the methods that consist of it and others, such as HDSD
+    exemplars = 0  # old images that it keeps, which a run's results state
+    adds_old_classes = False  # whether its extra samples have old labels, which the cross-entropy must then cover
+
     def extra_samples(self, module: Module, batch_index: int) -> Batch | None:
         """Return more samples for this step's cross-entropy."""
         return None
@@ -61,22 +83,6 @@ class Mechanism(LeanCallback, Generic[Module]):
         """Return weighted loss terms, by the name that TensorBoard shows."""
         return {}
 
-    def on_epoch_done(self, module: Module) -> None:
-        """Run after each epoch's last step, in a task's last one before `on_task_end`."""
-
-    def on_task_end(self, module: Module) -> None:
-        """Run after a task's last step, before it is scored."""
-
     def describe(self, module: Module) -> dict[str, Any]:
         """Return entries for the provenance in `results.json`, where the data has decided how it runs."""
         return {}
-
-    def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name, None) for name in self.saved}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        for name in self.saved:
-            setattr(self, name, state_dict[name])
-
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.load_state_dict(move_data_to_device(self.state_dict(), pl_module.device))
