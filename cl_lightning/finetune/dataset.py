@@ -1,7 +1,7 @@
 """A split's images, decoded when a batch needs them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from PIL import Image
@@ -24,7 +24,16 @@ class ImageDataset:
     images: Sequence[ImageRef | np.ndarray]
     transform: Transform
     seed: int | None = None
+    origins: Sequence[int] = ()  # in a subset, each image's row in the whole dataset, which seeds its augmentation
     _cut: dict[int, np.ndarray] = field(default_factory=dict, init=False, repr=False)
+
+    def _origins(self, rows: list[int]) -> list[int]:
+        return [self.origins[row] for row in rows] if self.origins else rows
+
+    def subset(self, rows: Tensor) -> "ImageDataset":
+        """Return a dataset of these rows alone, numbered from 0. Each image is augmented as it is here."""
+        numbers = rows.tolist()
+        return replace(self, images=[self.images[row] for row in numbers], origins=self._origins(numbers))
 
     def open(self, row: int) -> Image.Image:
         image = self.images[row]
@@ -45,7 +54,8 @@ class ImageDataset:
         numbers = rows.tolist()
         if self.seed is None:
             return self.transform.stacked([*map(self._for_scoring, numbers)])
-        return self.transform.augmented(map(self.open, numbers), [stable_hash(self.seed, row) for row in numbers])
+        seeds = [stable_hash(self.seed, row) for row in self._origins(numbers)]
+        return self.transform.augmented(map(self.open, numbers), seeds)
 
 
 def checked(images: Sequence[ImageRef], ranks: Ranks = ALONE) -> list[ImageRef | np.ndarray]:

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -28,6 +30,16 @@ def test_an_images_augmentation_follows_its_seed_and_not_its_batch():
     assert first[rows][5:8].equal(first[rows[5:8]])
     assert (first[rows] != second[rows]).flatten(1).any(1).all()
     assert torch.get_rng_state().equal(state)
+
+
+@pytest.mark.parametrize("seed", [None, 1])
+def test_a_subset_holds_only_its_images_and_augments_them_as_the_whole_does(seed):
+    whole, rows, places = ImageDataset(IMAGES, TRANSFORM), torch.tensor([9, 2, 7]), torch.tensor([2, 0])
+    subset, expected = whole.subset(rows), replace(whole, seed=seed)[rows[places]]
+    assert len(subset.images) == 3
+    assert replace(subset, seed=seed)[places].equal(expected)
+    assert replace(subset.subset(places), seed=seed)[torch.arange(2)].equal(expected)
+    assert subset.subset(rows[:0])[rows[:0]].shape == (0, 3, 32, 32)
 
 
 @given(st.integers(1, 11), st.integers(0, 99))
