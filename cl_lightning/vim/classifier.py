@@ -4,7 +4,7 @@ from collections.abc import Generator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from cl_lightning.data.framing import framing_of
 from cl_lightning.data.pipeline import PROBABILITIES, DecodedBatches, Encoded, in_turn
@@ -16,6 +16,17 @@ from cl_lightning.vim.scan import back_ends
 SIZES = ("width", "depth", "patch_size", "image_size", "states")
 CPU_TOKENS = 400  # in a batch
 ACCELERATOR_BATCH = 64
+
+
+class _SeenLogits(nn.Module):
+    """A checkpoint of an earlier task has outputs for later classes too, which are left out."""
+
+    def __init__(self, network: Vim, classes: int) -> None:
+        super().__init__()
+        self.network, self.classes = network, classes
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.network(images, keep_systems=False).logits[:, : self.classes]
 
 
 class VimClassifier:
@@ -30,21 +41,28 @@ class VimClassifier:
         framing = framing_of(checkpoint["results"]["provenance"]["weights"])
         return {"network": sizes, "scoring_crop": crop, "framing": framing}, tensors
 
-    def __init__(self, description: dict[str, Any], tensors: dict[str, Tensor], device: torch.device) -> None:
-        sizes, self.device = description["network"], device
-        self.transform = Transform(
-            sizes["image_size"], Augmentation(scoring_crop=description["scoring_crop"]), framing_of(description)
-        )
-        self.network = Vim(len(description["classes"]), **sizes)
+    @staticmethod
+    def restore(description: dict[str, Any], tensors: dict[str, Tensor]) -> nn.Module:
+        """Return the network on the CPU and in evaluation mode, from normalised images to the seen classes' logits."""
+        with torch.random.fork_rng(devices=[]):  # its initial weights are random
+            network = Vim(len(tensors["head.weight"]), **description["network"])
         if "head.scale" in tensors:
-            self.network.head = CosineHead(self.network.get_parameter("head.weight"), 1)
-        self.network.load_state_dict(tensors)
-        self.network.to(device).eval()
+            network.head = CosineHead(network.get_parameter("head.weight"), 1)
+        network.load_state_dict(tensors)
+        return _SeenLogits(network, len(description["classes"])).eval()
+
+    def __init__(self, description: dict[str, Any], tensors: dict[str, Tensor], device: torch.device) -> None:
+        size, patch_size = (description["network"][name] for name in ("image_size", "patch_size"))
+        self.transform = Transform(
+            size, Augmentation(scoring_crop=description["scoring_crop"]), framing_of(description)
+        )
+        self.network, self.device = self.restore(description, tensors).to(device), device
+        tokens = (size // patch_size) ** 2 + 1
+        self.batch_size = max(1, CPU_TOKENS // tokens) if device.type == "cpu" else ACCELERATOR_BATCH
         back_ends.choose(device, training=False)
 
     def _probabilities(self, pixels: Tensor) -> dict[str, Tensor]:
-        return {PROBABILITIES: self.network(normalised(pixels.to(self.device)), keep_systems=False).logits.softmax(1)}
+        return {PROBABILITIES: self.network(normalised(pixels.to(self.device))).softmax(1)}
 
     def run_over(self, images: Sequence[ImageRef]) -> Generator[Encoded, None, None]:
-        size = max(1, CPU_TOKENS // self.network.pos_embed.shape[1]) if self.device.type == "cpu" else ACCELERATOR_BATCH
-        return in_turn(self._probabilities, DecodedBatches(images, size, self.transform.cut), self.device)
+        return in_turn(self._probabilities, DecodedBatches(images, self.batch_size, self.transform.cut), self.device)
