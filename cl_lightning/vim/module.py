@@ -50,6 +50,9 @@ class VimModule(TaskModule):
         scan: The selective scan's back end. With null, the one in $CL_LIGHTNING_SCAN, or else the first that works.
     """
 
+    backbone = "vim"
+    headline_scores = ("aa", "aia", "fm")
+
     def __init__(
         self,
         pretrained: str | None = "official",

@@ -14,6 +14,7 @@ class BestEpoch(Mechanism[VimModule]):
     with none keeps its last epoch.
     """
 
+    title = ""
     saved = ("correct", "weights")
 
     def __init__(self) -> None:

@@ -26,6 +26,7 @@ class Er(Rehearsal):
         batch_size: Exemplars in a step. With null, as many as new images.
     """
 
+    title = "ER"
     saved = (*Rehearsal.saved, "seen")
     adds_old_classes = True
 

@@ -31,6 +31,8 @@ class Ewc(QuadraticPenalty):
         images: Of each task, at most, to estimate F from.
     """
 
+    title = "EWC"
+
     def __init__(self, weight: NonNegativeFloat = 100.0, images: PositiveInt = 1000) -> None:
         super().__init__(weight / 2)
         self.images = int(images)

@@ -47,6 +47,7 @@ class Lucir(Rehearsal):
         scale: Where the head's scale starts. From the paper's 1, AdamW's small steps would not take it far enough.
     """
 
+    title = "LUCIR"
     adds_old_classes = True
 
     def __init__(

@@ -14,6 +14,8 @@ class Mas(QuadraticPenalty):
         images: Of each task, at most, to take that mean over.
     """
 
+    title = "MAS"
+
     def __init__(self, weight: NonNegativeFloat = 0.1, images: PositiveInt = 1000) -> None:
         super().__init__(weight)
         self.images = int(images)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cl_lightning.tasks import Mechanism, Step
-from cl_lightning.tasks.previous_run import Inheritance, grown
+from cl_lightning.tasks.previous_run import grown
 from cl_lightning.vim import VimModule
 
 
@@ -43,7 +43,7 @@ class QuadraticPenalty(Mechanism[VimModule]):
 
     def inherit(self, module: VimModule, state: dict[str, Any]) -> None:
         """The head's new rows get no spring."""
-        weights, parameters = cast(Inheritance, module.parent).weights, dict(module.named_parameters())
+        weights, parameters = cast(Any, module.parent).weights, dict(module.named_parameters())
         self.load_state_dict(state)
         for key in QuadraticPenalty.saved:
             parts = zip(

@@ -24,6 +24,7 @@ class Si(QuadraticPenalty):
         damping: ξ.
     """
 
+    title = "SI"
     saved = (*QuadraticPenalty.saved, "work")
 
     def __init__(self, weight: NonNegativeFloat = 0.1, damping: PositiveFloat = 1e-3) -> None:

@@ -14,6 +14,7 @@ from cl_lightning.vim.network import Output
 class Snapshot(Mechanism[VimModule]):
     """Keeps the network as the last task left it, and runs it at most once a step, however many ask."""
 
+    title = ""
     saved = ("weights",)
 
     def __init__(self) -> None:

@@ -69,6 +69,7 @@ class XDer(Rehearsal):
         margin: Of that hinge.
     """
 
+    title = "X-DER"
     saved = (*Rehearsal.saved, "logits")
 
     def __init__(

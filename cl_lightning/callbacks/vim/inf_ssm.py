@@ -28,6 +28,7 @@ class InfSsm(Mechanism[VimModule]):
         b_weight: Inf-SSM+: the weight of the mean squared change of B.
     """
 
+    title = "Inf-SSM"
     charts = {"Inf-SSM: drift of each block": "drift/"}
 
     def __init__(
@@ -38,6 +39,8 @@ class InfSsm(Mechanism[VimModule]):
         b_weight: NonNegativeFloat = 0.0,
     ) -> None:
         self.weight, self.kind, self.blocks, self.b_weight = float(weight), kind, blocks, float(b_weight)
+        if b_weight:
+            self.title = "Inf-SSM+"
 
     def on_build(self, module: VimModule) -> None:
         self._snapshot, every = module.needed(Snapshot, by=self), range(len(module.network.layers))

@@ -24,6 +24,8 @@ class LwfAbc(Mechanism[VimModule]):
         weight: Of the squared changes.
     """
 
+    title = "LwF-ABC"
+
     def __init__(self, weight: NonNegativeFloat = 1e3) -> None:
         self.weight = float(weight)
 
