@@ -2,7 +2,7 @@
 
 import threading
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from io import BytesIO
 from pathlib import Path
 from typing import Any, cast
@@ -65,11 +65,17 @@ def _open(content: bytes, draft: bool = False) -> ImageFile.ImageFile:
     return image
 
 
+def check_size(width: int, height: int) -> None:
+    if width * height > MOST_PIXELS:
+        raise ValueError(f"it has {width:,} × {height:,} pixels, and the limit is {MOST_PIXELS:,} in all")
+    if not width or not height:
+        raise ValueError(f"it is empty, with {width:,} × {height:,} pixels")
+    if max(width, height) > MOST_ASPECT * min(width, height):
+        raise ValueError(f"it has {width:,} × {height:,} pixels, and the limit is {MOST_ASPECT:,} to 1")
+
+
 def _check_limits(image: Image.Image) -> None:
-    if image.width * image.height > MOST_PIXELS:
-        raise ValueError(f"it has {image.width:,} × {image.height:,} pixels, and the limit is {MOST_PIXELS:,} in all")
-    if max(image.size) > MOST_ASPECT * min(image.size):
-        raise ValueError(f"it has {image.width:,} × {image.height:,} pixels, and the limit is {MOST_ASPECT:,} to 1")
+    check_size(*image.size)
     if image.mode == "F":
         raise ValueError("its pixels are floating-point numbers, of no fixed range")
 
@@ -159,7 +165,53 @@ class ArrayImage:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class PillowImage:
+class MemoryImage:
+    """An image that the caller holds. Its `str` is its file's name, and is empty if it has none.
+
+    Formatted into a message, an image without a name gives its `position` among the caller's, such as `images[3]`.
+    """
+
+    position: str = field(default="", kw_only=True)
+
+    def __str__(self) -> str:
+        return ""
+
+    def __format__(self, spec: str) -> str:
+        return format(str(self) or self.position, spec)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class BytesImage(MemoryImage):
+    """The contents of an image file."""
+
+    data: bytes = field(repr=False)
+    name: str = ""
+
+    def __str__(self) -> str:
+        return self.name
+
+    def content(self) -> bytes:
+        return self.data
+
+    def open(self, draft: bool = False) -> Image.Image:
+        return decode(self.data, draft)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class PixelsImage(MemoryImage):
+    """8-bit pixels, as (height, width, channels): grey, RGB or RGBA."""
+
+    pixels: np.ndarray = field(repr=False)
+
+    def content(self) -> bytes:
+        return pixel_content(self.open())
+
+    def open(self, draft: bool = False) -> Image.Image:
+        return as_shown(Image.fromarray(self.pixels[..., 0] if self.pixels.shape[2] == 1 else self.pixels))
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class PillowImage(MemoryImage):
     """An image that the caller has opened, and keeps as it is."""
 
     image: Image.Image
