@@ -68,7 +68,7 @@ class Group:
     def title(self) -> str:
         protocol, weights = self.protocol, self.protocol.weights
         counted = [(len([*same]), size) for size, same in groupby(protocol.task_sizes)]
-        sizes = " and ".join(f"{count} task{'s' * (count > 1)} of {size}" for count, size in counted)
+        sizes = " and ".join(f"{count} {'task' if count == 1 else 'tasks'} of {size}" for count, size in counted)
         start = weights.get("pretrained") or "its own weights"
         encoder = f"{weights['model']} ({'from random weights' if start == 'none' else start})"
         encoder += f" at {weights['image_size']} pixels" if "image_size" in weights else ""
