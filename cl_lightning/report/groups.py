@@ -1,16 +1,19 @@
 """Folds runs that differ only in seed into rows, and sorts the rows into groups that can be compared."""
 
+import json
 import logging
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from statistics import fmean, stdev
 from typing import NamedTuple, TypeVar
 
 from cl_lightning.report.finding import Protocol, Run
+from cl_lightning.runs.formats import RESULTS
 from cl_lightning.runs.identity import differences, weight_differences
 from cl_lightning.runs.papers import Figures
+from cl_lightning.utils.files import read_text
 
 Item = TypeVar("Item")
 log = logging.getLogger(__name__)
@@ -37,9 +40,14 @@ class Row:
     name: str
     method: str
     paper: Figures | None
+    bounds: tuple[str, ...] = ()  # the only scores of a joint-training row, of which it is the upper bound
+
+    @property
+    def is_joint(self) -> bool:
+        return bool(self.bounds)
 
     def score(self, key: str) -> Spread | None:
-        return spread(run.scores[key] for run in self.runs)
+        return None if self.is_joint and key not in self.bounds else spread(run.scores[key] for run in self.runs)
 
     @property
     def interval(self) -> tuple[float, float] | None:
@@ -54,7 +62,7 @@ class Row:
 
 @dataclass
 class Group:
-    """Rows that had one protocol."""
+    """Rows that had one protocol, and after them those of joint training on the same data."""
 
     number: int
     rows: list[Row]
@@ -111,6 +119,18 @@ def mismatches(first: Protocol, second: Protocol) -> list[str]:
     return [name for name, differs in found.items() if differs]
 
 
+def _has_other_data(first: Run, second: Run) -> bool:
+    """Whether more differs between two runs than how their classes are divided into tasks."""
+    return bool({*mismatches(first.protocol, second.protocol)} - {"class order", "tasks"})
+
+
+def _is_upper_bound(run: Run, table: Sequence[Run]) -> bool:
+    """Whether `run` learnt in one task what the runs of a table learnt in several."""
+    is_joint = len(run.protocol.task_sizes) == 1 and not run.protocol.learnt_from
+    is_incremental = len(table[0].protocol.task_sizes) > 1
+    return is_joint and is_incremental and not any(_has_other_data(run, other) for other in table)
+
+
 def _partition(items: Iterable[Item], differ: Callable[[Item, Item], object]) -> list[list[Item]]:
     parts: list[list[Item]] = []
     for item in items:
@@ -141,18 +161,34 @@ def _tell_apart(rows: Sequence[Row]) -> None:
             row.name += f" ({', '.join(f'{key}={flags[key]}' if key in flags else key for key in keys)})"
 
 
+def _rows(runs: Sequence[Run]) -> list[Row]:
+    folded = _partition(runs, lambda a, b: (a.essence, a.method) != (b.essence, b.method) or _has_other_data(a, b))
+    _tell_apart(rows := [*map(_row, folded)])
+    return rows
+
+
+def _joint_row(row: Row, incremental: Run) -> Row:
+    """AA weighs all tasks equally, so it is the accuracy over all images only if the tasks have equally many."""
+    counts = json.loads(read_text(incremental.path / RESULTS))["test_counts"]
+    bounds = ("last", "aa") if len({*counts} - {0}) == 1 else ("last",)
+    return replace(row, method=f"{row.method}, joint (upper bound)", paper=None, bounds=bounds)
+
+
 def _warning(earlier: Sequence[Group], protocol: Protocol) -> str:
     numbers: dict[str, list[str]] = {}
     for other in earlier:
-        found = (name for row in other.rows for run in row.runs for name in mismatches(run.protocol, protocol))
+        runs = (run for row in other.rows if not row.is_joint for run in row.runs)
+        found = (name for run in runs for name in mismatches(run.protocol, protocol))
         numbers.setdefault(", ".join(dict.fromkeys(found)), []).append(str(other.number))
     return " ".join(f"Not comparable with {', '.join(each)}: other {why}." for why, each in numbers.items())
 
 
 def group(runs: Sequence[Run]) -> list[Group]:
+    """Make a group of each protocol. A joint-training run is in every group that it bounds, or else in its own."""
+    tables = _partition(runs, lambda a, b: mismatches(a.protocol, b.protocol))
     groups: list[Group] = []
-    for number, alike in enumerate(_partition(runs, lambda a, b: mismatches(a.protocol, b.protocol)), start=1):
-        folded = _partition(alike, lambda a, b: (a.essence, a.method) != (b.essence, b.method))
-        _tell_apart(rows := [*map(_row, folded)])
-        groups.append(Group(number, rows, _warning(groups, alike[0].protocol)))
+    for table in tables:
+        if own := [run for run in table if not any(_is_upper_bound(run, other) for other in tables)]:
+            joint = [_joint_row(row, own[0]) for row in _rows([run for run in runs if _is_upper_bound(run, own)])]
+            groups.append(Group(len(groups) + 1, _rows(own) + joint, _warning(groups, own[0].protocol)))
     return groups

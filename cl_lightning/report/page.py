@@ -17,6 +17,7 @@ from cl_lightning.utils.plots import Drawing, accuracy_map, rendered, whole_tick
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8c6d31")
 MARKERS = {"o": "●", "s": "■", "^": "▲", "D": "◆", "v": "▼"}  # Matplotlib's names, and how the table shows them
+DASHES = "╌╌"  # how the table shows a joint-training row's line
 
 
 def _styled(group: Group) -> list[tuple[Row, str, str]]:
@@ -29,7 +30,10 @@ def _draw_curves(group: Group, axes: Any) -> None:
     for row, colour, marker in _styled(group):
         points = (spread(after) or (None, None) for after in zip(*(run.curve for run in row.runs), strict=True))
         mean, sd = np.array([*points], dtype=float).T
-        axes.plot(seen, mean, color=colour, marker=marker, markersize=4)
+        if row.is_joint:
+            axes.plot(seen, mean.repeat(len(seen)), color=colour, linestyle="dashed")
+        else:
+            axes.plot(seen, mean, color=colour, marker=marker, markersize=4)
         axes.fill_between(seen, mean - sd, mean + sd, color=colour, alpha=0.2, linewidth=0)
     axes.set(title="Accuracy on all classes seen", xlabel="Classes seen", ylabel="Percent")
     axes.grid(alpha=0.3)
@@ -52,10 +56,12 @@ def as_html(groups: Sequence[Group]) -> str:
     environment.filters |= {
         "printable": printable,
         "cells": cells,
-        "keys": lambda group: [(colour, MARKERS[marker]) for _, colour, marker in _styled(group)],
+        "keys": lambda group: [
+            (colour, DASHES if row.is_joint else MARKERS[marker]) for row, colour, marker in _styled(group)
+        ],
         "curves": lambda group: picture(partial(_draw_curves, group)),
         "matrix": lambda row: picture(accuracy_map(mean_matrix(row))),
     }
-    count = sum(1 + len(group.rows) for group in groups)
+    count = len(groups) + sum(not row.is_joint for group in groups for row in group.rows)
     with tqdm(desc="Drawing", total=count, unit=" pictures", delay=2, leave=False) as bar:
         return environment.get_template("page.html").render(groups=groups, legend=LEGEND)

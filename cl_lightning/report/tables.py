@@ -19,14 +19,17 @@ def _paper(row: Row, key: str) -> float | None:
 
 
 def cells(group: Group) -> list[list[str]]:
-    """Return the headers and the rows, with the scores by which the backbone's paper goes."""
+    """Return the headers and the rows, with the scores that the backbone's paper reports."""
     rows, coverage = group.rows, group.protocol.coverage
     columns = [
         ["Runs", *(row.name for row in rows)],
         ["Method", *(row.method for row in rows)],
         ["Seeds", *(str(len(row.runs)) for row in rows)],
     ]
-    for key in ("aa", "aia", "fm") if group.protocol.weights["model"].startswith("Vim") else ("avg", "last", "fm"):
+    keys = ["aa", "aia", "fm"] if group.protocol.weights["model"].startswith("Vim") else ["avg", "last", "fm"]
+    if any(row.is_joint and {*row.bounds}.isdisjoint(keys) for row in rows):
+        keys = [*keys, "last"]
+    for key in keys:
         title = f"{NAMES[key]} on {coverage.of_classes}" if group.is_partial and key != "fm" else NAMES[key]
         columns.append([title, *(str(row.score(key) or "-") for row in rows)])
         if any(figures := [_paper(row, key) for row in rows]):

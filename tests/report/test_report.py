@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 import toys
 import yaml
+from matplotlib.figure import Figure
 from scipy.stats import binomtest
 
 from cl_lightning.cli import main
 from cl_lightning.data.classes import Benchmark
 from cl_lightning.report.finding import find_runs
 from cl_lightning.report.groups import group
-from cl_lightning.report.page import mean_matrix
+from cl_lightning.report.page import _draw_curves, mean_matrix
 from cl_lightning.report.writing import report
 from cl_lightning.runs import config
 from cl_lightning.runs.experiment import Experiment
@@ -32,7 +33,7 @@ VIM = {
 def written(folder, configs="cifar100_b0inc10", *flags, sizes=(10,) * 10, each=1000, classes=None, **provenance):
     """Write the two files of a run with real settings and made-up scores."""
     settings = Experiment("fit", config.load(configs.split()), flags).resolved
-    random, counts = np.random.default_rng(settings["seed_everything"]), [each] * len(sizes)
+    random, counts = np.random.default_rng(settings["seed_everything"]), np.broadcast_to(each, len(sizes)).tolist()
     matrix = [random.uniform(50, 90, task + 1).tolist() for task in range(len(sizes))]
     usual = {"benchmark": settings["data"]["benchmark"], "scored_on": "test", "split_hash": "0", "exemplars": 0}
     usual |= {"weights": VIM if "vim" in configs else toys.OPENAI, "seed": settings["seed_everything"]}
@@ -208,6 +209,63 @@ def test_a_score_after_learn_says_how_little_it_covers(toy_clip, capsys):
     del results["coverage"]  # as earlier releases wrote it
     Path("run/results.json").write_text(json.dumps(results))
     assert "Last on 2 of the 8 classes" in report([Path("run")])
+
+
+def joint(folder, configs="cifar100_b0inc10", seed=0, **provenance):
+    flags = ["--data.increment=null", f"--seed_everything={seed}"]
+    return written(folder, configs, *flags, sizes=(100,), each=10_000, **provenance)
+
+
+def test_a_real_one_task_run_is_the_upper_bound_whatever_its_class_order(features):
+    whole = toys.fit(features, Path("runs/a"), "--data.increment=null", "--data.class_order=1")
+    toys.fit(features, Path("runs/b"))
+    found = [(line["group"], line["method"], line["warning"]) for line in lines("runs")]
+    assert found == [("1", "HDSD", ""), ("1", "HDSD, joint (upper bound)", "")]
+    assert re.search(rf"upper bound\) +1 +- +{whole['last']:.2f} +- ", report([Path("runs")]))
+
+
+def test_joint_training_is_the_last_row_of_every_table_that_it_fits():
+    backwards = [*map(str, range(100))][::-1]
+    seeds = [joint("a_seed0"), joint("a_seed1", seed=1, classes=backwards)]
+    written("b"), written("c", sizes=(50, 50), classes=backwards), written("d", split_hash="1")
+    found = lines(".")
+    assert [line["group"] + line["runs"] for line in found] == ["1b", "1a", "2c", "2a", "3d"]
+    assert found[-1]["warning"].startswith("Not comparable with 1: other split. ")
+    last = [toys.results_of(run)["last"] for run in seeds]
+    for line in found[1::2]:
+        assert [float(line["last"]), float(line["last_sd"])] == pytest.approx([np.mean(last), np.std(last, ddof=1)])
+        assert not any(line[key] for key in ("avg", "aia", "fm", "avg_paper", "last_paper", "departures"))
+    text = report([Path()], outs := [Path(f"out.{kind}") for kind in ("html", "md", "tex")])
+    assert all(each.count("HDSD, joint (upper bound)") == 2 for each in [text, *map(Path.read_text, outs)])
+    assert Path("out.html").read_text().count("<img") == 6
+    _draw_curves(group(find_runs([Path()]))[0], axes := Figure().subplots())
+    assert axes.lines[-1].get_linestyle() == "--"
+    assert axes.lines[-1].get_ydata() == pytest.approx([np.mean(last)] * 10)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"weights": toys.OPENAI | {"pretrained": "laion"}},
+        {"split_hash": "1"},
+        {"content_hash": "images:1"},
+        {"classes": [*map(str, range(1, 101))]},
+        {"learnt_from": "c"},
+    ],
+)
+def test_a_one_task_run_on_other_data_keeps_its_own_table(change):
+    _, line = lines(written("a", content_hash="images:0"), joint("b", **change))
+    assert (line["group"], line["method"], line["avg"]) == ("2", "HDSD", line["last"])
+    assert line["warning"].startswith("Not comparable with 1")
+
+
+@pytest.mark.parametrize("counts", [[5000, 5000], [4000, 6000]])
+def test_joint_training_has_an_aa_only_if_all_tasks_have_equally_many_images(counts):
+    configs, is_even = "vim_cifar100_5tasks seq", counts[0] == counts[1]
+    _, line = lines(written("a", configs, sizes=(50, 50), each=counts), joint("b", configs))
+    assert line["aa"] == (line["last"] if is_even else "")
+    text = report([Path()])
+    assert (f"{float(line['last']):.2f}" in text, " Last" in text) == (True, not is_even)
 
 
 def test_some_blocks_get_no_papers_figure():
