@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from cl_lightning.data.framing import framing_of
 from cl_lightning.data.pipeline import PROBABILITIES, DecodedBatches, Encoded, in_turn
 from cl_lightning.finetune.augmentation import Augmentation, Transform, normalised
+from cl_lightning.finetune.cosine_head import CosineHead
 from cl_lightning.tasks.samples import ImageRef
-from cl_lightning.vim.network import CosineHead, Vim
+from cl_lightning.vim.network import Vim
 from cl_lightning.vim.scan import back_ends
 
 SIZES = ("width", "depth", "patch_size", "image_size", "states")

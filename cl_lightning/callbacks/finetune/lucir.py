@@ -9,9 +9,9 @@ from torch import Tensor
 
 from cl_lightning.callbacks.finetune.rehearsal import Rehearsal
 from cl_lightning.callbacks.finetune.snapshot import Snapshot
+from cl_lightning.finetune.cosine_head import CosineHead
 from cl_lightning.tasks import Batch, Step
 from cl_lightning.vim import VimModule
-from cl_lightning.vim.network import CosineHead
 
 
 def margin_ranking(cosines: Tensor, labels: Tensor, new_labels: range, rivals: int, margin: float) -> Tensor:
