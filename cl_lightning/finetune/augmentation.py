@@ -1,4 +1,4 @@
-"""From pictures to Vim's inputs, by timm's transforms."""
+"""From images to a network's inputs, by timm's transforms."""
 
 import random
 from collections.abc import Iterable, Iterator, Sequence
@@ -71,12 +71,12 @@ def normalised(pixels: Tensor) -> Tensor:
 
 
 class Transform:
-    """Makes a batch of pictures. Each has its own seed, so that no rank or worker changes what becomes of it."""
+    """Makes a batch of images. Each has its own seed, so that no rank or worker changes what becomes of it."""
 
     def __init__(self, size: int, settings: Augmentation, framing: Framing = "crop") -> None:
         self.framing = framing
         self.size, self.settings, self.side = size, settings, int(size / settings.scoring_crop)
-        # For a prefetcher, timm ends in one step from picture to tensor. Here that is done for the whole batch.
+        # For a prefetcher, timm ends in one step from image to tensor. Here that is done for the whole batch.
         shared: dict[str, Any] = {"input_size": size, "interpolation": "bicubic", "use_prefetcher": True}
         self._plain = Compose(create_transform(crop_pct=settings.scoring_crop, **shared).transforms[:-1])
         with blame(f"timm has no policy {settings.policy!r}", AssertionError, ValueError):
@@ -86,36 +86,37 @@ class Transform:
         self._changed = Compose([*([self._squared, crop] if settings.least_crop < 1 else [self.cut]), *changes])
         self._erase = RandomErasing(settings.erasing, mode="pixel", device="cpu")
 
-    def _squared(self, picture: Image) -> Image:
+    def _squared(self, image: Image) -> Image:
         """Random crops are taken of what scoring sees, at up to three times its resolution."""
-        side = min(max(picture.size), 3 * self.size)
-        return picture if self.framing == "crop" else whole(picture, (side, side))
+        side = min(max(image.size), 3 * self.size)
+        return image if self.framing == "crop" else whole(image, (side, side))
 
-    def cut(self, picture: Image) -> Image:
+    def cut(self, image: Image) -> Image:
         if self.framing == "whole":
-            return whole(picture, (self.size, self.size))
-        return picture if picture.size == (self.side, self.side) == (self.size, self.size) else self._plain(picture)
+            return whole(image, (self.size, self.size))
+        return image if image.size == (self.side, self.side) == (self.size, self.size) else self._plain(image)
 
-    def stacked(self, pictures: Sequence[Image | np.ndarray]) -> Tensor:
-        pixels = torch.from_numpy(np.array(pictures, np.uint8).reshape(-1, self.size, self.size, 3))
+    def stacked(self, images: Sequence[Image | np.ndarray]) -> Tensor:
+        pixels = torch.from_numpy(np.array(images, np.uint8).reshape(-1, self.size, self.size, 3))
         return normalised(pixels.permute(0, 3, 1, 2))
 
-    def augmented(self, pictures: Iterable[Image], seeds: Sequence[int]) -> Tensor:
+    def augmented(self, images: Iterable[Image], seeds: Sequence[int]) -> Tensor:
         with _generators_kept():
             changed = []
-            for picture, seed in zip(pictures, seeds, strict=True):
+            for image, seed in zip(images, seeds, strict=True):
                 _seed(seed)
-                changed.append(self._changed(picture))
+                changed.append(self._changed(image))
             batch = self.stacked(changed)
-            for image, seed in zip(batch, seeds, strict=True) if self.settings.erasing else ():
-                _seed(seed + 1)
-                self._erase(image)
+            if self.settings.erasing:
+                for pixels, seed in zip(batch, seeds, strict=True):
+                    _seed(seed + 1)
+                    self._erase(pixels)
         return batch
 
     def mix(self, images: Tensor, labels: Tensor, classes: int, seed: int) -> tuple[Tensor, Tensor]:
         """Mix each image with the one as far from the batch's other end, and return them with their smooth targets."""
         mixup, cutmix, count = self.settings.mixup, self.settings.cutmix, len(labels)
-        chance, smoothing = float(bool(mixup or cutmix)), self.settings.label_smoothing
+        chance, smoothing = 1.0 if mixup or cutmix else 0.0, self.settings.label_smoothing
         rows = torch.arange(count)
         first, second = rows[: (count + 1) // 2], rows[count // 2 :]  # timm wants pairs: an odd middle comes twice
         twice, once = torch.cat([first, second]), torch.cat([rows[: count // 2], second + count % 2])

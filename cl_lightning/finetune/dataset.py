@@ -61,8 +61,8 @@ class ImageDataset:
 def checked(images: Sequence[ImageRef], ranks: Ranks = ALONE) -> list[ImageRef | np.ndarray]:
     """Decode every image once, so that a bad one stops the run before it trains."""
 
-    def small(picture: Image.Image) -> np.ndarray | None:
-        return np.asarray(picture) if picture.width * picture.height <= KEPT_PIXELS else None
+    def small(image: Image.Image) -> np.ndarray | None:
+        return np.asarray(image) if image.width * image.height <= KEPT_PIXELS else None
 
     kept = ranks.all_gather_list(check_each(images[ranks.mine], ranks, small))
     return [image if pixels is None else pixels for image, pixels in zip(images, kept, strict=True)]

@@ -175,4 +175,5 @@ class VimModule(TaskModule):
 
     def on_train_batch_start(self, batch: Batch, batch_index: int) -> None:
         """The rate follows from the place in the task alone, so a resumed run needs no state for it."""
-        self._rates.step(cast(int, self.epoch + self.lr_by_step * batch_index / self.trainer.num_training_batches))
+        progress = batch_index / self.trainer.num_training_batches if self.lr_by_step else 0.0
+        self._rates.step(cast(int, self.epoch + progress))

@@ -28,13 +28,13 @@ def part(module, vector, name):
 
 
 @given(st.integers(0, 99))
-def test_joined_springs_pull_as_the_separate_ones_do(seed):
+def test_a_merged_penalty_has_the_gradient_of_the_separate_ones(seed):
     torch.manual_seed(seed)
-    stiffness, anchors, place = torch.randn(3, 20).relu(), torch.randn(3, 20), torch.randn(20)
-    joined = torch.zeros(()), torch.zeros(())
-    for spring in zip(stiffness, anchors, strict=True):
-        joined = merge_penalties(*joined, *spring)
-    torch.testing.assert_close(joined[0] * (place - joined[1]), (stiffness * (place - anchors)).sum(0))
+    importances, anchors, place = torch.randn(3, 20).relu(), torch.randn(3, 20), torch.randn(20)
+    merged = torch.zeros(()), torch.zeros(())
+    for penalty in zip(importances, anchors, strict=True):
+        merged = merge_penalties(*merged, *penalty)
+    torch.testing.assert_close(merged[0] * (place - merged[1]), (importances * (place - anchors)).sum(0))
 
 
 def test_ewc_draws_classes_by_the_models_own_probabilities():
@@ -89,9 +89,9 @@ def test_the_penalty_is_zero_where_the_last_task_ended_and_quadratic_around_it(k
             self.start = parameters_to_vector(module.network.parameters()).detach()
 
         def loss(self, module, step):
-            stretch = parameters_to_vector(module.network.parameters()) - self.start
-            self.expected = factor * 3 * (springs.importance * stretch**2).sum().item()
+            change = parameters_to_vector(module.network.parameters()) - self.start
+            self.expected = factor * 3 * (penalty.importance * change**2).sum().item()
             return {}
 
-    module = toys.train_vim(springs := kind(3), check := Check(), data={"increment": 5})
+    module = toys.train_vim(penalty := kind(3), check := Check(), data={"increment": 5})
     assert 0 < module.losses[kind.__name__.lower()].item() == pytest.approx(check.expected, rel=1e-4)

@@ -139,8 +139,8 @@ def test_lucirs_start_losses_and_exemplars_are_the_papers():
             self.teacher = deepcopy(module.network)
             for label in module.new_labels:
                 features, rows = self.unit_features(module, label)
-                nearest = module.data.train.items[rows[(features @ features.mean(0)).argmax()]]
-                assert lucir.images[lucir.labels.tolist().index(label)].numpy().tobytes() == nearest.open().tobytes()
+                nearest = module.data.task_images().inputs.open(rows[(features @ features.mean(0)).argmax()])
+                assert lucir.images[lucir.labels.tolist().index(label)].numpy().tobytes() == nearest.tobytes()
 
     module = toys.train_vim(Snapshot(), lucir := Lucir(size=16, weight=3), paper := Paper())
     torch.testing.assert_close({name: module.losses[name] for name in paper.expected}, paper.expected)
@@ -155,7 +155,7 @@ def test_xders_losses_and_updates_are_the_papers():
 
         def loss(self, module, step):
             if module.task == 1:
-                fresh = module.network(xder.pictures(module)[torch.arange(12)]).logits
+                fresh = module.network(xder.dataset(module)[torch.arange(12)]).logits
                 new = excess(module.network(step.batch.inputs).logits, step.batch.labels, range(4, 8), 0.3)
                 self.expected = {
                     "logit_replay": 0.3 * (fresh - self.stored).square().mean(),

@@ -19,9 +19,9 @@ TRANSFORM = Transform(32, Augmentation())
 def test_scored_images_are_timms():
     timm = create_transform(32, interpolation="bicubic", crop_pct=0.875)
     expected = torch.stack([timm(toys.photograph(seed)) for seed in (3, 1)])
-    pictures = ImageDataset(IMAGES, TRANSFORM)
+    dataset = ImageDataset(IMAGES, TRANSFORM)
     for _ in ("decoded", "kept"):
-        torch.testing.assert_close(pictures[torch.tensor([3, 1])], expected)
+        torch.testing.assert_close(dataset[torch.tensor([3, 1])], expected)
 
 
 def test_an_images_augmentation_follows_its_seed_and_not_its_batch():

@@ -16,7 +16,7 @@ def sampled_log_likelihood(logits: Tensor, chance: float) -> Tensor:
 def merge_penalties(
     first: Tensor, first_anchor: Tensor, second: Tensor, second_anchor: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Return the stiffness and the anchor of the one spring that pulls as these two do."""
+    """Return the importance and the anchor of the one penalty whose gradient is the sum of these two's."""
     both = first + second
     return both, second_anchor.lerp(first_anchor, (first / both).nan_to_num())
 

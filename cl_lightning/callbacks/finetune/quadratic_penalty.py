@@ -1,4 +1,4 @@
-"""What EWC, SI and MAS share: a spring on each parameter, as stiff as the parameter is important."""
+"""What EWC, SI and MAS share: a quadratic penalty on each parameter's change, weighted by its importance."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, cast
@@ -42,7 +42,7 @@ class QuadraticPenalty(Mechanism[VimModule]):
         self.importance = self.anchor = torch.zeros(())
 
     def inherit(self, module: VimModule, state: dict[str, Any]) -> None:
-        """The head's new rows get no spring."""
+        """The penalty does not apply to the new classes' weights."""
         weights, parameters = cast(Any, module.parent).weights, dict(module.named_parameters())
         self.load_state_dict(state)
         for key in QuadraticPenalty.saved:
@@ -54,5 +54,5 @@ class QuadraticPenalty(Mechanism[VimModule]):
     def loss(self, module: VimModule, step: Step) -> dict[str, Tensor]:
         if not module.task:
             return {}
-        stretch = flat(module.network.parameters()) - self.anchor
-        return {type(self).__name__.lower(): self.weight * (self.importance * stretch.square()).sum()}
+        change = flat(module.network.parameters()) - self.anchor
+        return {type(self).__name__.lower(): self.weight * (self.importance * change.square()).sum()}

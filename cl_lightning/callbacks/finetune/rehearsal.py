@@ -39,10 +39,8 @@ class Rehearsal(Mechanism[VimModule]):
         """Keep these places of the memory, and then these of the current task's images."""
         inputs, rows, labels = module.data.task_images()
         side, self.images = module.transform.side, [self.images[place] for place in old.tolist()]
-        for picture in map(cast(ImageDataset, inputs).open, rows[new].tolist()):
-            small = (
-                ImageOps.cover(picture, (side, side), Image.Resampling.BICUBIC) if min(picture.size) > side else picture
-            )
+        for image in map(cast(ImageDataset, inputs).open, rows[new].tolist()):
+            small = ImageOps.cover(image, (side, side), Image.Resampling.BICUBIC) if min(image.size) > side else image
             self.images.append(torch.from_numpy(np.array(small)))
         self.labels = torch.cat([self.labels[old], labels[new]])
         self._note_images()
@@ -58,7 +56,7 @@ class Rehearsal(Mechanism[VimModule]):
         """Return up to `count` different places of the memory, the same on all ranks."""
         return torch.randperm(len(self.images), generator=module.generator("memory", *purpose))[:count]
 
-    def pictures(self, module: VimModule) -> ImageDataset:
+    def dataset(self, module: VimModule) -> ImageDataset:
         return ImageDataset(self._arrays, module.transform)
 
     def batch(self, module: VimModule, places: Tensor, batch_index: int) -> Batch | None:
@@ -66,5 +64,5 @@ class Rehearsal(Mechanism[VimModule]):
         if not len(places):
             return None
         mine, labels, share, _ = module.shard(places, self.labels[places])
-        inputs = module.augmented(self.pictures(module), "memory", batch_index)[mine]
+        inputs = module.augmented(self.dataset(module), "memory", batch_index)[mine]
         return Batch(inputs.to(module.device), labels.to(module.device), share)

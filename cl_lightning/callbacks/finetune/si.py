@@ -12,7 +12,7 @@ from cl_lightning.vim import VimModule
 
 
 def path_importance(work: Tensor, displacement: Tensor, damping: float) -> Tensor:
-    """Return a task's term of Eq. 5. A parameter that raised the loss gets none, or its spring would push."""
+    """Return a task's term of Eq. 5. A parameter that raised the loss gets none, or its penalty would be negative."""
     return work.clamp(min=0) / (displacement.square() + damping)
 
 
@@ -40,7 +40,7 @@ class Si(QuadraticPenalty):
     @torch.no_grad()
     def on_before_optimizer_step(self, trainer: Trainer, module: Any, optimizer: Any) -> None:
         place, whole = flat(module.network.parameters()), flat(each.grad for each in module.network.parameters())
-        own = 2 * self.weight * self.importance * (place - self.anchor)  # the springs' part is not the task's
+        own = 2 * self.weight * self.importance * (place - self.anchor)  # the penalty's part is not the task's
         self._before = place, (whole - own).nan_to_num(0, 0, 0)  # float16 skips a step whose gradient overflows
 
     @torch.no_grad()

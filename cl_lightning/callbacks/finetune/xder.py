@@ -111,11 +111,11 @@ class XDer(Rehearsal):
         inputs, rows, labels = module.data.task_images()
         new = torch.randperm(len(rows), generator=module.generator("contrast", self._index))[: self.contrasted]
         old = self.draw(module, self.contrasted, "contrast", self._index)
-        sources = [("new", inputs, rows[new]), ("old", self.pictures(module), old)]
+        sources = [("new", inputs, rows[new]), ("old", self.dataset(module), old)]
         views = [
-            (replace(module.augmented(pictures, name, self._index, view), transform=self._strong), places)
+            (replace(module.augmented(dataset, name, self._index, view), transform=self._strong), places)
             for view in (0, 1)
-            for name, pictures, places in sources
+            for name, dataset, places in sources
         ]
         logits = _logits(module, views)
         heads = logits.split(list(module.scenario.task_sizes), dim=1)[module.task + 1 :]
@@ -129,7 +129,7 @@ class XDer(Rehearsal):
         if self.images:
             first, second = (self.draw(module, self.batch_size, use, self._index) for use in ("logits", "labels"))
             places = torch.cat([first, second])
-            logits = _logits(module, [(module.augmented(self.pictures(module), "replay", self._index), places)])
+            logits = _logits(module, [(module.augmented(self.dataset(module), "replay", self._index), places)])
             labels, count = self.labels[places].to(module.device), len(first)
             terms["logit_replay"] = self.alpha * F.mse_loss(logits[:count], self.logits[first].to(module.device))
             terms["label_replay"] = self.beta * F.cross_entropy(logits[count:, : new.start], labels[count:])
@@ -146,4 +146,4 @@ class XDer(Rehearsal):
         if module.task:  # a new image's logits of the past classes are held below its own in the same way
             fresh = implant(fresh, fresh, labels[new], slice(module.new_labels.start), self.attenuation)
         self.logits, places = torch.cat([self.logits[old], fresh]), torch.arange(len(old))
-        self._update(module, places, module.apply_to(self.pictures(module), places)[1])
+        self._update(module, places, module.apply_to(self.dataset(module), places)[1])

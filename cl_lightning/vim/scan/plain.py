@@ -47,7 +47,7 @@ def decay(delta: Tensor, A: Tensor, softplus: bool) -> Tensor:
 
 
 def conv(x: Tensor, weight: Tensor, bias: Tensor, reverse: bool) -> Tensor:
-    """As a picture one pixel high, whose channels are last in memory, so that nothing is transposed."""
+    """As an image one pixel high, whose channels are last in memory, so that nothing is transposed."""
     length, lags = x.shape[1], weight.shape[1] - 1
     taps = (weight.flip(1) if reverse else weight)[:, None, None].to(x.dtype)
     mixed = F.conv2d(x[:, None].movedim(3, 1), taps, bias.to(x.dtype), padding=(0, lags), groups=len(bias))
