@@ -1,1 +1,5 @@
 """What fine-tuning any network on images needs."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

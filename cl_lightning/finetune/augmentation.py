@@ -64,18 +64,27 @@ def _seed(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
-def normalised(pixels: Tensor) -> Tensor:
+def normalised(
+    pixels: Tensor, mean: Sequence[float] = IMAGENET_DEFAULT_MEAN, std: Sequence[float] = IMAGENET_DEFAULT_STD
+) -> Tensor:
     """Turn 8-bit (images, 3, height, width) into what the network takes."""
-    mean, std = 255 * torch.tensor([IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD], device=pixels.device)[..., None, None]
-    return pixels.contiguous().float().sub_(mean).div_(std)
+    shift, scale = 255 * torch.tensor([mean, std], device=pixels.device)[..., None, None]
+    return pixels.contiguous().float().sub_(shift).div_(scale)
 
 
+@dataclass(eq=False)
 class Transform:
     """Makes a batch of images. Each has its own seed, so that no rank or worker changes what becomes of it."""
 
-    def __init__(self, size: int, settings: Augmentation, framing: Framing = "crop") -> None:
-        self.framing = framing
-        self.size, self.settings, self.side = size, settings, int(size / settings.scoring_crop)
+    size: int
+    settings: Augmentation
+    framing: Framing = "crop"
+    mean: Sequence[float] = IMAGENET_DEFAULT_MEAN
+    std: Sequence[float] = IMAGENET_DEFAULT_STD
+
+    def __post_init__(self) -> None:
+        size, settings = self.size, self.settings
+        self.side = int(size / settings.scoring_crop)
         # For a prefetcher, timm ends in one step from image to tensor. Here that is done for the whole batch.
         shared: dict[str, Any] = {"input_size": size, "interpolation": "bicubic", "use_prefetcher": True}
         self._plain = Compose(create_transform(crop_pct=settings.scoring_crop, **shared).transforms[:-1])
@@ -98,7 +107,7 @@ class Transform:
 
     def stacked(self, images: Sequence[Image | np.ndarray]) -> Tensor:
         pixels = torch.from_numpy(np.array(images, np.uint8).reshape(-1, self.size, self.size, 3))
-        return normalised(pixels.permute(0, 3, 1, 2))
+        return normalised(pixels.permute(0, 3, 1, 2), self.mean, self.std)
 
     def augmented(self, images: Iterable[Image], seeds: Sequence[int]) -> Tensor:
         with _generators_kept():

@@ -89,6 +89,9 @@ class Vim(nn.Module):
             nn.init.trunc_normal_(weight, std=0.02)
         nn.init.zeros_(head.bias)
 
+    def no_weight_decay(self) -> set[str]:
+        return {"pos_embed", "cls_token"}
+
     def forward(self, images: Tensor, keep_systems: bool = True) -> Output:
         """Without a gradient, the systems would take most of the memory."""
         patches = self.patch_embed(images).float()

@@ -64,5 +64,5 @@ def test_bad_settings_are_refused(flags, message, run):
 def test_features_and_vims_mechanisms_do_not_mix(features, run):
     with pytest.raises(SystemExit, match="Vim learns from images"):
         toys.fit_vim(run, f"--data.root={features}", "--data.benchmark=null")
-    with pytest.raises(SystemExit, match="Ewc works on a VimModule"):
+    with pytest.raises(SystemExit, match="Ewc works on a FineTuneModule"):
         toys.fit(features, run, "--mechanisms.ewc=cl_lightning.callbacks.Ewc")

@@ -2,12 +2,12 @@
 
 from torch import Tensor
 
+from cl_lightning.finetune import FineTuneModule
 from cl_lightning.tasks import Mechanism
 from cl_lightning.utils.errors import InputError
-from cl_lightning.vim import VimModule
 
 
-class BestEpoch(Mechanism[VimModule]):
+class BestEpoch(Mechanism[FineTuneModule]):
     """Ends each task with the weights of the first epoch that did best on the task's own held-out images.
 
     Those are `data.selection_share` of its training images, scored by arg-max over all classes seen so far. A task
@@ -21,11 +21,11 @@ class BestEpoch(Mechanism[VimModule]):
         self.correct = -1
         self.weights: dict[str, Tensor] = {}
 
-    def on_build(self, module: VimModule) -> None:
+    def on_build(self, module: FineTuneModule) -> None:
         if module.trainer.state.fn == "fit" and not module.data.selection_share:
             raise InputError("BestEpoch needs images to choose by: set --data.selection_share, or switch it off.")
 
-    def on_epoch_done(self, module: VimModule) -> None:
+    def on_epoch_done(self, module: FineTuneModule) -> None:
         inputs, rows, labels = module.data.task_images(held_out=True)
         logits = module.apply_to(inputs, rows)[1][:, : module.new_labels.stop]
         if (correct := int((logits.argmax(1).cpu() == labels).sum())) > self.correct or not len(rows):

@@ -5,8 +5,8 @@ from jsonargparse.typing import PositiveInt
 from torch import Tensor
 
 from cl_lightning.callbacks.finetune.rehearsal import Rehearsal
+from cl_lightning.finetune import FineTuneModule
 from cl_lightning.tasks import Batch
-from cl_lightning.vim import VimModule
 
 
 def reservoir(seen: int, new: int, size: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
@@ -34,12 +34,12 @@ class Er(Rehearsal):
         super().__init__(size)
         self.batch_size, self.seen = batch_size, 0
 
-    def extra_samples(self, module: VimModule, batch_index: int) -> Batch | None:
+    def extra_samples(self, module: FineTuneModule, batch_index: int) -> Batch | None:
         return self.batch(
             module, self.draw(module, self.batch_size or module.data.batch_size, batch_index), batch_index
         )
 
-    def on_task_end(self, module: VimModule) -> None:
+    def on_task_end(self, module: FineTuneModule) -> None:
         new = len(module.data.task_images().rows)
         self.keep(module, *reservoir(self.seen, new, self.size, module.generator("reservoir")))
         self.seen += new

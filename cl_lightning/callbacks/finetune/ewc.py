@@ -4,7 +4,7 @@ from jsonargparse.typing import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from cl_lightning.callbacks.finetune.quadratic_penalty import QuadraticPenalty, flat, mean_over_images
-from cl_lightning.vim import VimModule
+from cl_lightning.finetune import FineTuneModule
 
 
 def sampled_log_likelihood(logits: Tensor, chance: float) -> Tensor:
@@ -37,7 +37,7 @@ class Ewc(QuadraticPenalty):
         super().__init__(weight / 2)
         self.images = int(images)
 
-    def on_task_end(self, module: VimModule) -> None:
+    def on_task_end(self, module: FineTuneModule) -> None:
         classes = module.classes_in_loss
         fisher = mean_over_images(module, self.images, lambda x, chance: sampled_log_likelihood(x[classes], chance), 2)
         now = flat(module.network.parameters())

@@ -5,13 +5,14 @@ import math
 import torch
 import torch.nn.functional as F
 from jsonargparse.typing import NonNegativeFloat, PositiveFloat, PositiveInt
-from torch import Tensor
+from torch import Tensor, nn
 
 from cl_lightning.callbacks.finetune.rehearsal import Rehearsal
 from cl_lightning.callbacks.finetune.snapshot import Snapshot
+from cl_lightning.finetune import FineTuneModule
 from cl_lightning.finetune.cosine_head import CosineHead
 from cl_lightning.tasks import Batch, Step
-from cl_lightning.vim import VimModule
+from cl_lightning.utils.errors import InputError
 
 
 def margin_ranking(cosines: Tensor, labels: Tensor, new_labels: range, rivals: int, margin: float) -> Tensor:
@@ -61,36 +62,38 @@ class Lucir(Rehearsal):
         super().__init__(size)
         self.weight, self.margin, self.rivals, self.scale = float(weight), float(margin), int(rivals), float(scale)
 
-    def on_build(self, module: VimModule) -> None:
+    def on_build(self, module: FineTuneModule) -> None:
+        if not isinstance(head := getattr(module.network, "head", None), nn.Linear):
+            raise InputError("LUCIR needs a network whose `head` is the linear layer from its features to its logits.")
         self._snapshot = module.needed(Snapshot, by=self)
-        self._head = module.network.head = CosineHead(module.network.get_parameter("head.weight"), self.scale)
+        self._head = module.network.head = CosineHead(head.get_parameter("weight"), self.scale)
 
-    def _classes(self, module: VimModule) -> list[tuple[Tensor, Tensor]]:
+    def _classes(self, module: FineTuneModule) -> list[tuple[Tensor, Tensor]]:
         """Return the places of each class's images in the task, and their unit features."""
         inputs, rows, labels = module.data.task_images()
         features = F.normalize(module.apply_to(inputs, rows)[0].cpu())
         return [((labels == label).nonzero()[:, 0], features[labels == label]) for label in module.task_labels]
 
     @torch.no_grad()
-    def on_task_start(self, module: VimModule) -> None:
+    def on_task_start(self, module: FineTuneModule) -> None:
         if (old := module.new_labels.start) and (new := len(module.new_labels)):
             means = F.normalize(torch.stack([features.mean(0) for _, features in self._classes(module)[-new:]]))
             length = self._head.weight[:old].norm(dim=1).mean()
             self._head.weight[old : module.new_labels.stop] = length * means.to(module.device)
 
-    def on_epoch_begin(self, module: VimModule) -> None:
+    def on_epoch_begin(self, module: FineTuneModule) -> None:
         self._head.fixed = module.new_labels.start
         steps = int(module.trainer.num_training_batches)
         self._places = self.draw(module, steps * module.data.batch_size).tensor_split(steps)
 
-    def extra_samples(self, module: VimModule, batch_index: int) -> Batch | None:
+    def extra_samples(self, module: FineTuneModule, batch_index: int) -> Batch | None:
         return self.batch(module, self._places[batch_index], batch_index)
 
-    def loss(self, module: VimModule, step: Step) -> dict[str, Tensor]:
+    def loss(self, module: FineTuneModule, step: Step) -> dict[str, Tensor]:
         if not module.task:
             return {}
-        new, features, count = module.new_labels, step.output.features, len(step.batch.labels)
-        turn = 1 - F.cosine_similarity(self._snapshot.output(module, step).features, features)
+        new, features, count = module.new_labels, step.output[0], len(step.batch.labels)
+        turn = 1 - F.cosine_similarity(self._snapshot.output(module, step)[0], features)
         cosines, labels = self._head.cosines(features[count:]), step.whole.labels[count:]
         ranking = margin_ranking(cosines, labels, new, self.rivals, self.margin)
         return {
@@ -98,6 +101,6 @@ class Lucir(Rehearsal):
             "margin_ranking": ranking.sum() / (step.whole.share - step.batch.share or 1),
         }
 
-    def on_task_end(self, module: VimModule) -> None:
+    def on_task_end(self, module: FineTuneModule) -> None:
         room = math.ceil(self.size / module.new_labels.stop)
         self.keep_balanced(module, torch.cat([rows[herd(features, room)] for rows, features in self._classes(module)]))

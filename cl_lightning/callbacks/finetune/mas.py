@@ -3,7 +3,7 @@
 from jsonargparse.typing import NonNegativeFloat, PositiveInt
 
 from cl_lightning.callbacks.finetune.quadratic_penalty import QuadraticPenalty, flat, mean_over_images
-from cl_lightning.vim import VimModule
+from cl_lightning.finetune import FineTuneModule
 
 
 class Mas(QuadraticPenalty):
@@ -20,7 +20,7 @@ class Mas(QuadraticPenalty):
         super().__init__(weight)
         self.images = int(images)
 
-    def on_task_end(self, module: VimModule) -> None:
+    def on_task_end(self, module: FineTuneModule) -> None:
         own = module.task_labels
         sensitivity = mean_over_images(module, self.images, lambda logits, _: logits[own].square().sum(), 1)
         self.importance, self.anchor = self.importance + sensitivity, flat(module.network.parameters())

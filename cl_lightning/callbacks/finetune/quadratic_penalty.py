@@ -6,16 +6,18 @@ from typing import Any, ClassVar, cast
 import torch
 from torch import Tensor
 
+from cl_lightning.finetune import FineTuneModule
 from cl_lightning.tasks import Mechanism, Step
 from cl_lightning.tasks.previous_run import grown
-from cl_lightning.vim import VimModule
 
 
 def flat(tensors: Iterable[Tensor]) -> Tensor:
     return torch.cat([tensor.flatten() for tensor in tensors])
 
 
-def mean_over_images(module: VimModule, most: int, measure: Callable[[Tensor, float], Tensor], power: int) -> Tensor:
+def mean_over_images(
+    module: FineTuneModule, most: int, measure: Callable[[Tensor, float], Tensor], power: int
+) -> Tensor:
     """Return the mean of |∂ measure / ∂θ|^power over some of the task's images, one image at a time.
 
     `measure` takes an image's logits over the classes seen, and a uniform random number that is the image's own.
@@ -26,13 +28,13 @@ def mean_over_images(module: VimModule, most: int, measure: Callable[[Tensor, fl
     draws = list(zip(rows.split(1), torch.rand(len(rows), generator=generator).tolist(), strict=True))
     total = torch.zeros_like(flat(parameters))
     for row, chance in draws[module.ranks.mine]:
-        with torch.enable_grad():
-            value = measure(module(inputs[row].to(module.device)).logits[0], chance)
+        with torch.enable_grad(), module.evaluating():
+            value = measure(module(inputs[row].to(module.device))[1][0], chance)
         total += flat(torch.autograd.grad(value, parameters)).abs() ** power
     return module.ranks.all_reduce(total) / len(rows)
 
 
-class QuadraticPenalty(Mechanism[VimModule]):
+class QuadraticPenalty(Mechanism[FineTuneModule]):
     """Adds `weight` × Σᵢ importanceᵢ (θᵢ − anchorᵢ)² to the loss, from the second task on."""
 
     saved: ClassVar[tuple[str, ...]] = ("importance", "anchor")
@@ -41,7 +43,7 @@ class QuadraticPenalty(Mechanism[VimModule]):
         self.weight = float(weight)
         self.importance = self.anchor = torch.zeros(())
 
-    def inherit(self, module: VimModule, state: dict[str, Any]) -> None:
+    def inherit(self, module: FineTuneModule, state: dict[str, Any]) -> None:
         """The penalty does not apply to the new classes' weights."""
         weights, parameters = cast(Any, module.parent).weights, dict(module.named_parameters())
         self.load_state_dict(state)
@@ -51,7 +53,7 @@ class QuadraticPenalty(Mechanism[VimModule]):
             )
             setattr(self, key, flat(grown(x.view_as(weights[name]), torch.zeros_like(new)) for x, (name, new) in parts))
 
-    def loss(self, module: VimModule, step: Step) -> dict[str, Tensor]:
+    def loss(self, module: FineTuneModule, step: Step) -> dict[str, Tensor]:
         if not module.task:
             return {}
         change = flat(module.network.parameters()) - self.anchor

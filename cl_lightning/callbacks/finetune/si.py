@@ -8,7 +8,7 @@ from lightning import Trainer
 from torch import Tensor
 
 from cl_lightning.callbacks.finetune.quadratic_penalty import QuadraticPenalty, flat
-from cl_lightning.vim import VimModule
+from cl_lightning.finetune import FineTuneModule
 
 
 def path_importance(work: Tensor, displacement: Tensor, damping: float) -> Tensor:
@@ -33,7 +33,7 @@ class Si(QuadraticPenalty):
         self._before: tuple[Tensor, Tensor] | None = None
 
     @torch.no_grad()
-    def on_task_start(self, module: VimModule) -> None:
+    def on_task_start(self, module: FineTuneModule) -> None:
         self.anchor = flat(module.network.parameters())
         self.work = torch.zeros_like(self.anchor)
 
@@ -49,6 +49,6 @@ class Si(QuadraticPenalty):
             (place, gradient), self._before = self._before, None
             self.work -= gradient * (flat(module.network.parameters()) - place)
 
-    def on_task_end(self, module: VimModule) -> None:
+    def on_task_end(self, module: FineTuneModule) -> None:
         displacement = flat(module.network.parameters()) - self.anchor
         self.importance = self.importance + path_importance(self.work, displacement, self.damping)

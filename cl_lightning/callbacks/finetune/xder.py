@@ -12,10 +12,11 @@ from lightning import Trainer
 from torch import Tensor
 
 from cl_lightning.callbacks.finetune.rehearsal import Rehearsal
-from cl_lightning.finetune.augmentation import Augmentation, Transform
+from cl_lightning.finetune import FineTuneModule
+from cl_lightning.finetune.augmentation import Augmentation
 from cl_lightning.tasks import Step
 from cl_lightning.tasks.samples import Inputs
-from cl_lightning.vim import VimModule
+from cl_lightning.utils.errors import InputError
 
 
 def implant(stored: Tensor, fresh: Tensor, labels: Tensor, classes: slice, attenuation: float) -> Tensor:
@@ -43,12 +44,12 @@ def excess(logits: Tensor, labels: Tensor, new_labels: range, margin: float) -> 
     return sum(((group.amax(1) - own + margin).relu() for group in groups if group.shape[1]), torch.zeros_like(own))
 
 
-def _logits(module: VimModule, parts: Sequence[tuple[Inputs, Tensor]]) -> Tensor:
+def _logits(module: FineTuneModule, parts: Sequence[tuple[Inputs, Tensor]]) -> Tensor:
     """Return the logits of each part's rows of its inputs, one part after another. The ranks share the work."""
     sizes = [len(rows) for _, rows in parts]
     is_mine = (torch.arange(sum(sizes)) % module.ranks.count == module.ranks.rank).split(sizes)
     images = torch.cat([inputs[rows[mine]] for (inputs, rows), mine in zip(parts, is_mine, strict=True)])
-    return module.ranks.all_gather(module.network(images.to(module.device)).logits.float(), sum(sizes))
+    return module.ranks.all_gather(module.network(images.to(module.device))[1].float(), sum(sizes))
 
 
 class XDer(Rehearsal):
@@ -91,23 +92,25 @@ class XDer(Rehearsal):
         self.constraint, self.margin = constraint, margin
         self.logits = torch.empty(0)
 
-    def on_build(self, module: VimModule) -> None:
+    def on_build(self, module: FineTuneModule) -> None:
+        if not hasattr(module.network, "head"):
+            raise InputError("X-DER needs a network whose `head` turns its features into its logits.")
         strong = replace(module.transform.settings, least_crop=0.2, policy=Augmentation.policy)
-        self._strong = Transform(module.transform.size, strong, module.transform.framing)
+        self._strong = replace(module.transform, settings=strong)
 
-    def inherit(self, module: VimModule, state: dict[str, Any]) -> None:
+    def inherit(self, module: FineTuneModule, state: dict[str, Any]) -> None:
         """The new classes' stored logits start at 0, about where their head does."""
         self.load_state_dict(state | {"logits": F.pad(state["logits"], (0, len(module.new_labels)))})
 
     def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, batch_index: int) -> None:
         self._index = batch_index
 
-    def _update(self, module: VimModule, places: Tensor, fresh: Tensor) -> None:
+    def _update(self, module: FineTuneModule, places: Tensor, fresh: Tensor) -> None:
         """The classes from this task on were still to come when these logits were stored."""
         classes, fresh = slice(module.new_labels.start, None), fresh.detach().float().cpu()
         self.logits[places] = implant(self.logits[places], fresh, self.labels[places], classes, self.attenuation)
 
-    def _prepare(self, module: VimModule) -> Tensor:
+    def _prepare(self, module: FineTuneModule) -> Tensor:
         inputs, rows, labels = module.data.task_images()
         new = torch.randperm(len(rows), generator=module.generator("contrast", self._index))[: self.contrasted]
         old = self.draw(module, self.contrasted, "contrast", self._index)
@@ -122,9 +125,9 @@ class XDer(Rehearsal):
         labels = torch.cat([labels[new], self.labels[old]]).repeat(2).to(module.device)
         return torch.stack([supervised_contrast(head, labels, self.temperature) for head in heads]).mean()
 
-    def loss(self, module: VimModule, step: Step) -> dict[str, Tensor]:
-        new = module.new_labels
-        hinge = step.batch.mean(excess(module.network.head(step.features), step.batch.labels, new, self.margin))
+    def loss(self, module: FineTuneModule, step: Step) -> dict[str, Tensor]:
+        new, head = module.new_labels, module.network.get_submodule("head")
+        hinge = step.batch.mean(excess(head(step.features), step.batch.labels, new, self.margin))
         terms = {}
         if self.images:
             first, second = (self.draw(module, self.batch_size, use, self._index) for use in ("logits", "labels"))
@@ -139,7 +142,7 @@ class XDer(Rehearsal):
             terms["preparation"] = self.preparation * self._prepare(module)
         return terms | {"constraint": self.constraint * hinge}
 
-    def on_task_end(self, module: VimModule) -> None:
+    def on_task_end(self, module: FineTuneModule) -> None:
         inputs, rows, labels = module.data.task_images()
         old, new = self.keep_balanced(module, torch.randperm(len(rows), generator=module.generator("exemplars")))
         fresh = module.apply_to(inputs, rows[new])[1].float().cpu()
