@@ -3,7 +3,7 @@
 from jsonargparse.typing import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
-from cl_lightning.callbacks.finetune.quadratic_penalty import QuadraticPenalty, flat, mean_over_images
+from cl_lightning.callbacks.finetune.quadratic_penalty import QuadraticPenalty, flat_weights, mean_over_images
 from cl_lightning.finetune import FineTuneModule
 
 
@@ -40,5 +40,5 @@ class Ewc(QuadraticPenalty):
     def on_task_end(self, module: FineTuneModule) -> None:
         classes = module.classes_in_loss
         fisher = mean_over_images(module, self.images, lambda x, chance: sampled_log_likelihood(x[classes], chance), 2)
-        now = flat(module.network.parameters())
+        now = flat_weights(module)
         self.importance, self.anchor = merge_penalties(self.importance, self.anchor, fisher, now)

@@ -2,7 +2,7 @@
 
 from jsonargparse.typing import NonNegativeFloat, PositiveInt
 
-from cl_lightning.callbacks.finetune.quadratic_penalty import QuadraticPenalty, flat, mean_over_images
+from cl_lightning.callbacks.finetune.quadratic_penalty import QuadraticPenalty, flat_weights, mean_over_images
 from cl_lightning.finetune import FineTuneModule
 
 
@@ -23,4 +23,4 @@ class Mas(QuadraticPenalty):
     def on_task_end(self, module: FineTuneModule) -> None:
         own = module.task_labels
         sensitivity = mean_over_images(module, self.images, lambda logits, _: logits[own].square().sum(), 1)
-        self.importance, self.anchor = self.importance + sensitivity, flat(module.network.parameters())
+        self.importance, self.anchor = self.importance + sensitivity, flat_weights(module)

@@ -15,6 +15,15 @@ def flat(tensors: Iterable[Tensor]) -> Tensor:
     return torch.cat([tensor.flatten() for tensor in tensors])
 
 
+def trained(module: FineTuneModule) -> dict[str, Tensor]:
+    """Return the network's parameters that are not frozen, by their names in the module."""
+    return {name: each for name, each in module.network.named_parameters("network") if each.requires_grad}
+
+
+def flat_weights(module: FineTuneModule) -> Tensor:
+    return flat(trained(module).values())
+
+
 def mean_over_images(
     module: FineTuneModule, most: int, measure: Callable[[Tensor, float], Tensor], power: int
 ) -> Tensor:
@@ -23,14 +32,14 @@ def mean_over_images(
     `measure` takes an image's logits over the classes seen, and a uniform random number that is the image's own.
     """
     inputs, rows, _ = module.data.task_images()
-    generator, parameters = module.generator("importance"), list(module.network.parameters())
+    generator, parameters = module.generator("importance"), list(trained(module).values())
     rows = rows[torch.randperm(len(rows), generator=generator)[:most]]
     draws = list(zip(rows.split(1), torch.rand(len(rows), generator=generator).tolist(), strict=True))
     total = torch.zeros_like(flat(parameters))
     for row, chance in draws[module.ranks.mine]:
         with torch.enable_grad(), module.evaluating():
             value = measure(module(inputs[row].to(module.device))[1][0], chance)
-        total += flat(torch.autograd.grad(value, parameters)).abs() ** power
+        total += flat(torch.autograd.grad(value, parameters, materialize_grads=True)).abs() ** power
     return module.ranks.all_reduce(total) / len(rows)
 
 
@@ -45,7 +54,7 @@ class QuadraticPenalty(Mechanism[FineTuneModule]):
 
     def inherit(self, module: FineTuneModule, state: dict[str, Any]) -> None:
         """The penalty does not apply to the new classes' weights."""
-        weights, parameters = cast(Any, module.parent).weights, dict(module.named_parameters())
+        weights, parameters = cast(Any, module.parent).weights, trained(module)
         self.load_state_dict(state)
         for key in QuadraticPenalty.saved:
             parts = zip(
@@ -56,5 +65,5 @@ class QuadraticPenalty(Mechanism[FineTuneModule]):
     def loss(self, module: FineTuneModule, step: Step) -> dict[str, Tensor]:
         if not module.task:
             return {}
-        change = flat(module.network.parameters()) - self.anchor
+        change = flat_weights(module) - self.anchor
         return {type(self).__name__.lower(): self.weight * (self.importance * change.square()).sum()}

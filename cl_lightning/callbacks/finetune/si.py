@@ -7,7 +7,7 @@ from jsonargparse.typing import NonNegativeFloat, PositiveFloat
 from lightning import Trainer
 from torch import Tensor
 
-from cl_lightning.callbacks.finetune.quadratic_penalty import QuadraticPenalty, flat
+from cl_lightning.callbacks.finetune.quadratic_penalty import QuadraticPenalty, flat, flat_weights, trained
 from cl_lightning.finetune import FineTuneModule
 
 
@@ -34,12 +34,13 @@ class Si(QuadraticPenalty):
 
     @torch.no_grad()
     def on_task_start(self, module: FineTuneModule) -> None:
-        self.anchor = flat(module.network.parameters())
+        self.anchor = flat_weights(module)
         self.work = torch.zeros_like(self.anchor)
 
     @torch.no_grad()
     def on_before_optimizer_step(self, trainer: Trainer, module: Any, optimizer: Any) -> None:
-        place, whole = flat(module.network.parameters()), flat(each.grad for each in module.network.parameters())
+        place = flat_weights(module)
+        whole = flat(torch.zeros_like(each) if each.grad is None else each.grad for each in trained(module).values())
         own = 2 * self.weight * self.importance * (place - self.anchor)  # the penalty's part is not the task's
         self._before = place, (whole - own).nan_to_num(0, 0, 0)  # float16 skips a step whose gradient overflows
 
@@ -47,8 +48,8 @@ class Si(QuadraticPenalty):
     def on_train_batch_end(self, trainer: Trainer, module: Any, *args: Any) -> None:
         if self._before:
             (place, gradient), self._before = self._before, None
-            self.work -= gradient * (flat(module.network.parameters()) - place)
+            self.work -= gradient * (flat_weights(module) - place)
 
     def on_task_end(self, module: FineTuneModule) -> None:
-        displacement = flat(module.network.parameters()) - self.anchor
+        displacement = flat_weights(module) - self.anchor
         self.importance = self.importance + path_importance(self.work, displacement, self.damping)
