@@ -44,12 +44,14 @@ def excess(logits: Tensor, labels: Tensor, new_labels: range, margin: float) -> 
     return sum(((group.amax(1) - own + margin).relu() for group in groups if group.shape[1]), torch.zeros_like(own))
 
 
-def _logits(module: FineTuneModule, parts: Sequence[tuple[Inputs, Tensor]]) -> Tensor:
+def _logits(module: FineTuneModule, parts: Sequence[tuple[Inputs, Tensor]], track_statistics: bool = True) -> Tensor:
     """Return the logits of each part's rows of its inputs, one part after another. The ranks share the work."""
     sizes = [len(rows) for _, rows in parts]
     is_mine = (torch.arange(sum(sizes)) % module.ranks.count == module.ranks.rank).split(sizes)
     images = torch.cat([inputs[rows[mine]] for (inputs, rows), mine in zip(parts, is_mine, strict=True)])
-    return module.ranks.all_gather(module.network(images.to(module.device))[1].float(), sum(sizes))
+    copies = {} if track_statistics else {name: buffer.clone() for name, buffer in module.network.named_buffers()}
+    logits = torch.func.functional_call(module.network, copies, images.to(module.device))[1]
+    return module.ranks.all_gather(logits.float(), sum(sizes))
 
 
 class XDer(Rehearsal):
@@ -120,7 +122,7 @@ class XDer(Rehearsal):
             for view in (0, 1)
             for name, dataset, places in sources
         ]
-        logits = _logits(module, views)
+        logits = _logits(module, views, track_statistics=False)  # strong views are unlike what is scored
         heads = logits.split(list(module.scenario.task_sizes), dim=1)[module.task + 1 :]
         labels = torch.cat([labels[new], self.labels[old]]).repeat(2).to(module.device)
         return torch.stack([supervised_contrast(head, labels, self.temperature) for head in heads]).mean()
