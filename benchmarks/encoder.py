@@ -17,8 +17,8 @@ from PIL import Image
 from tabulate import tabulate
 from torch.utils.data import DataLoader, Dataset
 
-from cl_lightning.clip import ClipEncoder
 from cl_lightning.data.images import FileImage
+from cl_lightning.encoders import Encoder
 from cl_lightning.encoders.tower import HALF_TYPES
 
 
@@ -46,7 +46,7 @@ def stock(visual, batches, device, autocast=False):
         return torch.cat([visual(batch.to(device, dtype, non_blocking=True)) for batch in batches]).float().cpu()
 
 
-def from_files(encoder: ClipEncoder, paths: list[Path], device: torch.device, rounds: int) -> tuple[int, list[list]]:
+def from_files(encoder: Encoder, paths: list[Path], device: torch.device, rounds: int) -> tuple[int, list[list]]:
     """Return open_clip's best batch size, and each contender's name, images a second, speed-up and two cosines."""
     visual, tower = encoder.weights.load().visual.to(device), encoder.tower(device)
     all_bf16 = copy.deepcopy(visual).bfloat16()
@@ -79,7 +79,7 @@ def from_files(encoder: ClipEncoder, paths: list[Path], device: torch.device, ro
     ]
 
 
-def towers_alone(encoder: ClipEncoder, batch: int, device: torch.device) -> list[list]:
+def towers_alone(encoder: Encoder, batch: int, device: torch.device) -> list[list]:
     """Decoding limits a large GPU. Return each contender's name and images a second without it."""
     visual, tower = encoder.weights.load().visual.to(device), encoder.tower(device)
     noise = [torch.randn(batch, 3, 224, 224, device=device)] * 10
@@ -94,7 +94,7 @@ def towers_alone(encoder: ClipEncoder, batch: int, device: torch.device) -> list
 
 def main(folder: Path, images: int = 96, device: str = "cpu", pretrained: str = "openai", rounds: int = 3):
     """Print images a second, and the cosine to open_clip in float32."""
-    device, encoder = torch.device(device), ClipEncoder(pretrained=pretrained)
+    device, encoder = torch.device(device), Encoder(pretrained=pretrained)
     found = sorted(path for path in folder.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg", ".png"))
     paths = found[:: max(len(found) // images, 1)][:images]
     batch, rows = from_files(encoder, paths, device, rounds)

@@ -10,10 +10,9 @@ from safetensors.torch import load_file
 from torchvision.transforms.functional import pil_to_tensor
 
 from cl_lightning.cli import main
-from cl_lightning.clip import ClipEncoder
 from cl_lightning.data import TaskDataModule
 from cl_lightning.data.images import FileImage
-from cl_lightning.encoders.tower import build_tower
+from cl_lightning.encoders import Encoder
 from cl_lightning.tasks.distributed import ALONE
 from cl_lightning.utils.errors import InputError
 
@@ -21,7 +20,7 @@ from cl_lightning.utils.errors import InputError
 @pytest.fixture(scope="module", autouse=True)
 def _weights():
     try:
-        ClipEncoder().weights.sha256  # noqa: B018
+        Encoder().weights.sha256  # noqa: B018
     except InputError as error:
         pytest.skip(f"needs the weights: {error}")
 
@@ -30,7 +29,7 @@ def test_the_tuned_encoder_matches_open_clip_and_knows_a_flower(tmp_path, device
     pictures = [toys.photograph(seed, size=(600, 420)) for seed in (0, 1)]
     for index, picture in enumerate(pictures):
         picture.save(tmp_path / f"{index}.png")
-    encoder = ClipEncoder("ViT-B-16")  # the name without QuickGELU, which these weights must get all the same
+    encoder = Encoder("ViT-B-16")  # the name without QuickGELU, which these weights must get all the same
     prompts = ["a photo of a temple.", "a photo of a flower.", "a photo of a dog that sleeps in the sun."]
     text = encoder.encode_texts(prompts)
     found = encoder.encode_images([FileImage(f"{index}.png") for index in (0, 1)], device)["features"]
@@ -47,8 +46,7 @@ def test_bfloat16_stays_close_on_a_smooth_image():
     smooth = toys.photograph(2, size=(8, 8)).resize((224, 224), Image.Resampling.BICUBIC)
     pixels, cpu = pil_to_tensor(smooth)[None], torch.device("cpu")
     exact, rounded = (
-        build_tower(ClipEncoder().weights.load().visual, dtype, cpu)(pixels)["features"]
-        for dtype in (torch.float32, torch.bfloat16)
+        Encoder().weights.load_tower(dtype, cpu)(pixels)["features"] for dtype in (torch.float32, torch.bfloat16)
     )
     assert F.cosine_similarity(exact, rounded).item() > 0.9998
 
@@ -62,7 +60,7 @@ def test_cifar_images_encode_to_the_reference_features(shared, device):
     test = (
         TaskDataModule(shared / "data" / "cifar100-sample", "cifar100").read(ALONE)[0].test[torch.arange(0, 1000, 125)]
     )
-    found = ClipEncoder().encode_images(test.items, device)["features"]
+    found = Encoder().encode_images(test.items, device)["features"]
     reference = load_file(shared / "data" / "cifar100-clip" / "test.safetensors")
     cosines, nearest = (F.normalize(found) @ F.normalize(reference["features"].float()).T).max(1)
     assert cosines.mean() > 0.998

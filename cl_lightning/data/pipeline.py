@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -18,12 +18,14 @@ from cl_lightning.data.workers import MOST_WORKERS, can_fork, in_workers
 from cl_lightning.tasks.samples import DECODING_FAULTS, ImageRef
 
 Result = TypeVar("Result")
+Pixels = Tensor | tuple[Tensor, ...]  # a tuple for several encoders side by side
+Resize = Callable[[Image], Image]
 PROBABILITIES = "probabilities"  # the name of a classifier's output
 
 
 class Decoded(NamedTuple):
     rows: list[int]  # of the images that could be read
-    pixels: Tensor  # (images, height, width, 3), 8 bits
+    pixels: Pixels  # (images, height, width, 3), 8 bits
     faults: list[str]  # one line for each of the others
 
 
@@ -42,31 +44,40 @@ class DecodedBatches(Dataset[Decoded]):
 
     images: Sequence[ImageRef]
     size: int
-    resize: Callable[[Image], Image]
+    resize: Resize | tuple[Resize, ...]  # with a tuple, each image is decoded once and resized in each way
 
     def __len__(self) -> int:
         return math.ceil(len(self.images) / self.size)
 
     def __getitem__(self, index: int) -> Decoded:
         rows, pictures, faults = [], [], []
+        ways = self.resize if isinstance(self.resize, tuple) else (self.resize,)
         for row in range(len(self.images))[index * self.size : (index + 1) * self.size]:
             try:
-                pictures.append(np.asarray(self.resize(self.images[row].open())))
+                picture = self.images[row].open()
+                pictures.append([np.asarray(resize(picture)) for resize in ways])
                 rows.append(row)
             except DECODING_FAULTS as error:
                 faults.append(describe_fault(self.images[row], error))
         if not rows:
             return Decoded(rows, torch.empty(0), faults)
-        padding = [np.zeros_like(pictures[0])] * (self.size - len(rows))
-        return Decoded(rows, torch.from_numpy(np.stack(pictures + padding)), faults)
+        padding = [[np.zeros_like(each) for each in pictures[0]]] * (self.size - len(rows))
+        pixels = tuple(torch.from_numpy(np.stack(alike)) for alike in zip(*pictures, *padding, strict=True))
+        return Decoded(rows, pixels if isinstance(self.resize, tuple) else pixels[0], faults)
 
 
-Network = Callable[[Tensor], dict[str, Tensor]]  # from 8-bit pixels (images, 3, height, width) to named outputs
+Network = Callable[[Any], dict[str, Tensor]]  # from 8-bit `Pixels` (images, 3, height, width) to named outputs
+
+
+def _channels_first(pixels: Pixels) -> Pixels:
+    if isinstance(pixels, Tensor):
+        return pixels.permute(0, 3, 1, 2)
+    return tuple(each.permute(0, 3, 1, 2) for each in pixels)
 
 
 @torch.no_grad()
 def _encode(network: Network, batch: Decoded) -> Encoded:
-    found = network(batch.pixels.permute(0, 3, 1, 2)) if batch.rows else {}
+    found = network(_channels_first(batch.pixels)) if batch.rows else {}
     return Encoded(batch.rows, {name: x[: len(batch.rows)].flatten(1) for name, x in found.items()}, batch.faults)
 
 

@@ -3,7 +3,7 @@
 import hashlib
 import shlex
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Literal
 
 import torch
@@ -12,22 +12,25 @@ from torch import Tensor
 
 from cl_lightning.data.cache import FeatureCache
 from cl_lightning.data.framing import Framing, described
-from cl_lightning.encoders.open_clip import ClipWeights, text_features
+from cl_lightning.encoders.dense import fastest_dtype
+from cl_lightning.encoders.open_clip import ClipWeights
 from cl_lightning.encoders.table import columns, feature_table
-from cl_lightning.encoders.tower import FEATURES, Tower, build_tower, fastest_dtype
+from cl_lightning.encoders.tower import FEATURES, MISFITS, Tower
+from cl_lightning.encoders.weights import Weights, find_weights
 from cl_lightning.tasks.distributed import Ranks
-from cl_lightning.tasks.samples import FeatureOrigin, ImageRef, content_keys
-from cl_lightning.utils.errors import InputError
+from cl_lightning.tasks.samples import FeatureOrigin, ImageRef, Layers, content_keys
+from cl_lightning.utils.errors import InputError, blame
 
 CPU = torch.device("cpu")
 
 
-class ClipEncoder:
-    """Encodes images and prompts with any open_clip model, each of them once ever.
+class Encoder:
+    """A frozen model of open_clip or timm, which encodes each image and prompt once and caches the result.
 
     Args:
-        model: An open_clip architecture, or a repository: `hf-hub:OWNER/NAME` or `local-dir:FOLDER`.
-        pretrained: The name of published weights, or a weights file. A repository brings its own.
+        model: A model of open_clip or timm, or a repository of either: `hf-hub:OWNER/NAME` or `local-dir:FOLDER`.
+        pretrained: The tag of published weights, or a weights file. By default, it is `openai` for open_clip and the
+            name's own tag for timm. A repository brings its own weights.
         image_size: Resize images to this, in place of the size that the model was trained on.
         precision: With `auto`, the fastest that the hardware has: see docs/encoder.md.
     """
@@ -35,21 +38,50 @@ class ClipEncoder:
     def __init__(
         self,
         model: str = "ViT-B-16-quickgelu",
-        pretrained: str = "openai",
+        pretrained: str | None = None,
         image_size: PositiveInt | None = None,
         precision: Literal["auto", "float32"] = "auto",
     ) -> None:
-        self.weights = ClipWeights(model, pretrained, image_size and int(image_size))
+        self._given = Weights(model, pretrained or None, image_size and int(image_size))
         self.precision = precision
         self.framing: Framing = "crop"  # which the data or a stored model sets
         self._tower: Tower | None = None
 
+    def __str__(self) -> str:
+        return str(self._given if self._given.is_repository else self.weights)
+
+    @cached_property
+    def weights(self) -> Weights:
+        """A model that no family knows counts as a CLIP. Its stored features can be used, and loading it fails."""
+        settings = self._given.model, self._given.pretrained, self._given.image_size
+        return find_weights(*settings) or ClipWeights(*settings)
+
+    @property
+    def has_text(self) -> bool:
+        return self.weights.has_text
+
+    @property
+    def sha256(self) -> str:
+        return self.weights.sha256
+
+    @property
+    def names(self) -> dict[str, str]:
+        """The names of the weights. They need no network, which finding a repository's family may."""
+        return (self._given if self._given.is_repository else self.weights).names
+
     def tower(self, device: torch.device) -> Tower:
         if self._tower is None or self._tower.device != device:
             dtype = fastest_dtype(device) if self.precision == "auto" else torch.float32
-            self._tower = build_tower(self.weights.load_visual(), dtype, device)
+            size = f" at {self._given.image_size} pixels" if self._given.image_size else ""
+            with blame(f"cannot run {self}{size}", *MISFITS), torch.random.fork_rng(devices=[]):
+                self._tower = self.weights.load_tower(dtype, device)
         self._tower.framing = self.framing
         return self._tower
+
+    def layers(self, device: torch.device) -> list[Layers]:
+        """Return the inner outputs of each encoder side by side. This loads the weights."""
+        tower = self.tower(device)
+        return [Layers("", tower.depth, tower.kinds)]
 
     def release(self) -> None:
         """Free the weights' memory. They load again if they are needed."""
@@ -64,26 +96,34 @@ class ClipEncoder:
             self._check_names(stored)
             if stored.texts.keys() >= set(prompts):
                 return stored
-            if stored.encoder.get("sha256", self.weights.sha256) != self.weights.sha256:
+            if stored.encoder.get("sha256", self.sha256) != self.sha256:
                 raise InputError(f"The features in {stored.folder} come from other weights of the same name.")
         texts = dict(zip(prompts, self.encode_texts(prompts) if prompts else (), strict=True))
-        return FeatureOrigin(self.weights.names | described(self.framing) | {"sha256": self.weights.sha256}, texts)
+        return FeatureOrigin(self.names | described(self.framing) | {"sha256": self.sha256}, texts)
 
     def _check_names(self, stored: FeatureOrigin) -> None:
-        theirs, ours = stored.encoder, self.weights.names
+        theirs, ours = stored.encoder, self.names
         if keys := [key for key in ("model", "pretrained", "image_size") if theirs.get(key) != ours.get(key)]:
+            if any(" + " in names.get("model", "") for names in (theirs, ours)):
+                theirs_alone, ours_alone = ({key: names.get(key) for key in keys} for names in (theirs, ours))
+                raise InputError(
+                    f"The features in {stored.folder} come from another encoder: {theirs_alone}, not {ours_alone}. "
+                    "To use them, pass the config that they were encoded with."
+                )
             flags = " ".join(f"--model.encoder.{key} {shlex.quote(theirs.get(key, 'null'))}" for key in keys)
             raise InputError(f"The features in {stored.folder} come from another encoder. To use them, pass {flags}.")
 
     @torch.no_grad()
     def encode_texts(self, texts: Sequence[str]) -> Tensor:
         """Return the texts' features, not normalised."""
+        if not self.has_text:
+            raise InputError(f"{self} has no text encoder, so it cannot encode class names. Use a model of open_clip.")
         cache = FeatureCache(self.weights.fingerprint, "text")
         keys = {text: hashlib.sha256(text.encode(errors="surrogatepass")).digest() for text in texts}
         found = {key: torch.tensor(vector) for key, vector in cache.read(keys.values())}
         if missing := [text for text, key in keys.items() if key not in found]:
             with cache:
-                for batch, vectors in text_features(self.weights, missing):
+                for batch, vectors in self.weights.text_features(missing):
                     cache.put(its_keys := [keys[text] for text in batch], vectors)
                     found.update(zip(its_keys, vectors, strict=True))
         return torch.stack([found[keys[text]] for text in texts])
@@ -104,6 +144,9 @@ class ClipEncoder:
         are_checked: bool = False,
     ) -> tuple[Tensor, dict[str, int]]:
         """Return the outputs side by side, and their widths. Each rank reads or encodes its share of the rows."""
-        ranks.demand_same("weights of CLIP", self.weights.fingerprint)
+        ranks.demand_same("weights of the encoder", self.weights.fingerprint)
         caches = {name: FeatureCache(self.weights.fingerprint, self.precision, self.framing, name) for name in outputs}
         return feature_table(images, keys, caches, partial(self.tower, ranks.device), ranks, are_checked)
+
+
+ClipEncoder = Encoder

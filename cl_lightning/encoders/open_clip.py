@@ -1,78 +1,131 @@
 """open_clip's models: their weights, with the activation and preprocessing that they were trained with, and text."""
 
-import hashlib
 import json
-import pickle
+import logging
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from functools import cached_property, partialmethod
+from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import open_clip
+import timm
 import torch
 from open_clip.pretrained import download_pretrained, download_pretrained_from_hf
-from safetensors import SafetensorError
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from open_clip.timm_model import TimmModel
+from open_clip.transform import PreprocessCfg, image_transform_v2
+from open_clip.transformer import ResidualAttentionBlock, VisionTransformer
+from open_clip.utils import to_2tuple
+from torch import Tensor
+from torchvision.transforms import Compose
 from tqdm import tqdm
 
+from cl_lightning.encoders.timm import TimmTower
+from cl_lightning.encoders.tower import Preprocessing, Tokens, Tower
+from cl_lightning.encoders.vit import PlainBlock, PlainViT, TunedViT
+from cl_lightning.encoders.weights import Weights, families
 from cl_lightning.utils.errors import InputError, blame, suggest
-from cl_lightning.utils.files import file_sha256
 
 PREPROCESSING = ("mean", "std", "interpolation", "resize_mode")
 NO_TEXT = {"layers": 1, "width": 1, "heads": 1, "vocab_size": 1, "context_length": 1}  # open_clip insists on some
+PREFERRED_FILE = "open_clip_model.safetensors"  # which open_clip loads of a folder that has several
+POOLINGS = {"tok": lambda x: x[:, 0], "avg": lambda x: x[:, 1:].mean(1), "avg_all": lambda x: x.mean(1)}
+TEXT_BATCH = 32
 
 
-class _NoRandomStart(TorchFunctionMode):
-    """Leaves new layers unfilled. Drawing weights that the file then replaces takes longer than reading it."""
+def plain_vit(vit: Any) -> PlainViT | None:
+    """Describe the image tower for the tuned path, if that can run it exactly."""
+    if type(vit) is not VisionTransformer or vit.attn_pool is not None or vit.pool_type not in POOLINGS:
+        return None
+    blocks = []
+    for block in vit.transformer.resblocks:
+        if type(block) is not ResidualAttentionBlock:
+            return None
+        attention, mlp = block.attn, block.mlp
+        qkv = attention.in_proj_weight, attention.in_proj_bias
+        mix, widen, narrow = ((x.weight, x.bias) for x in (attention.out_proj, mlp.c_fc, mlp.c_proj))
+        norms, scales = (block.ln_1, block.ln_2), (block.ls_1, block.ls_2)
+        blocks.append(PlainBlock(norms, scales, attention.num_heads, qkv, mix, widen, mlp.gelu, narrow))
+    if not all(block.is_supported() for block in blocks):
+        return None
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(function, "__name__", "") in ("uniform_", "normal_", "kaiming_uniform_"):
-            return args[0] if args else kwargs["tensor"]
-        return function(*args, **kwargs or {})
+    def pool(x: Tensor) -> Tensor:
+        reduce = POOLINGS[vit.pool_type]
+        return (vit.ln_post(reduce(x)) if vit.final_ln_after_pool else reduce(vit.ln_post(x))) @ vit.proj
+
+    return PlainViT(
+        patches=vit.conv1,
+        prefix=[vit.class_embedding],
+        has_class_token=True,
+        positions=vit.positional_embedding,
+        pre_norm=vit.ln_pre,
+        blocks=blocks,
+        pool=pool,
+        pools_class_token=vit.pool_type == "tok",
+    )
 
 
-def _without_copying() -> AbstractContextManager:
-    """Have open_clip, which has no option for it, adopt the file's mapped tensors rather than copy them.
+class ClipTower(Tower):
+    """One of open_clip's own ViTs or ResNets, as open_clip runs it."""
 
-    That halves the peak memory of loading, and a tower that is never run is never read.
-    """
-    return patch.object(open_clip.CLIP, "load_state_dict", partialmethod(nn.Module.load_state_dict, assign=True))
+    def has_patches(self) -> bool:
+        return isinstance(self.network, VisionTransformer)
+
+    def features(self, images: Tensor) -> Tensor:
+        found = self.network(images)
+        return found[0] if isinstance(found, tuple) else found
+
+    def intermediates(self, images: Tensor, indices: list[int] | None) -> tuple[Tensor, list[Tokens]]:
+        found = self.network.forward_intermediates(images, indices, output_extra_tokens=True)
+        tokens = [Tokens(grid.permute(0, 2, 3, 1)) for grid in found["image_intermediates"]]
+        if prefixes := found.get("image_intermediates_prefix"):
+            tokens = [Tokens(each.grid, prefix[:, 0]) for each, prefix in zip(tokens, prefixes, strict=True)]
+        return found["image_features"], tokens
 
 
-def _adopt_visual(model: Any, path: str, **options: Any) -> None:
-    weights = open_clip.factory.convert_state_dict(model, open_clip.factory.load_state_dict(path))
-    open_clip.model.resize_pos_embed(weights, model)
-    own = {key.removeprefix("visual."): value for key, value in weights.items() if key.startswith("visual.")}
-    model.visual.load_state_dict(own, assign=True)
-
-
-@dataclass(frozen=True)
-class ClipWeights:
-    """Nothing is downloaded, hashed or loaded until it is needed."""
-
-    model: str
-    pretrained: str
-    image_size: int | None = None
-
-    def __str__(self) -> str:
-        return self.model if self._is_repository else f"{self.model} ({self.pretrained})"
+class ClipTimmTower(TimmTower):
+    """A trunk of timm under open_clip's projection, as in SigLIP and the ConvNeXt CLIPs."""
 
     @property
-    def _is_repository(self) -> bool:
-        """Whether `model` names a folder that brings its own config and weights."""
-        return self.model.startswith(("hf-hub:", "local-dir:"))
+    def trunk(self) -> Any:
+        return self.network.trunk
+
+    def features(self, images: Tensor) -> Tensor:
+        return self.network.head(self.trunk(images))
+
+    def intermediates(self, images: Tensor, indices: list[int] | None) -> tuple[Tensor, list[Tokens]]:
+        pooled, tokens = super().intermediates(images, indices)
+        return self.network.head(pooled), tokens
+
+
+class ClipWeights(Weights):
+    """Without `pretrained`, these are OpenAI's weights."""
+
+    has_text = True
+    config_file = "open_clip_config.json"
+
+    def __str__(self) -> str:
+        return self.model if self.is_repository else f"{self.model} ({self._tag})"
+
+    @classmethod
+    def models(cls) -> list[str]:
+        return open_clip.list_models()
+
+    def is_known(self) -> bool:
+        """A few names, such as convnext_base, are timm's too. OpenAI published none of them."""
+        return self._architecture in self.models() and (self.pretrained is not None or not timm.is_model(self.model))
+
+    @property
+    def _tag(self) -> str:
+        return self.pretrained or "openai"
 
     @property
     def _architecture(self) -> str:
-        return self.model if self._is_repository else self.model.replace("/", "-").removesuffix("-quickgelu")
+        return self.model if self.is_repository else self.model.replace("/", "-").removesuffix("-quickgelu")
 
     @property
     def _published(self) -> dict[str, Any]:
-        return open_clip.get_pretrained_cfg(self._architecture, self.pretrained)
+        return open_clip.get_pretrained_cfg(self._architecture, self._tag)
 
     @property
     def _quick_gelu(self) -> bool:
@@ -82,64 +135,35 @@ class ClipWeights:
     @cached_property
     def _recipe(self) -> dict[str, Any]:
         """open_clip's record of how the weights were trained, and where they are."""
-        if self._is_repository:
+        if self.is_repository:
             return {}
-        if self._architecture not in (models := open_clip.list_models()):
-            raise InputError(f"open_clip has no model {self.model!r}.{suggest(self.model, models)}")
+        if self._architecture not in self.models():
+            models = [model for family in families() for model in family.models()]
+            raise InputError(f"There is no encoder model {self.model!r}.{suggest(self.model, models)}")
         if self._published:
             return self._published
         tags = open_clip.list_pretrained_tags_by_model(self._architecture)
-        if not Path(self.pretrained).is_file():
+        if not Path(self._tag).is_file():
             raise InputError(
-                f"{self.pretrained!r} is neither a file nor published weights of {self.model} ({', '.join(tags)})."
+                f"{self._tag!r} is neither a file nor published weights of {self.model} ({', '.join(tags)})."
             )
         # A file says nothing of its training. The first published weights with its activation give the preprocessing.
         quick = self._quick_gelu
         recipes = (open_clip.get_pretrained_cfg(self._architecture, tag) for tag in tags)
         alike: dict[str, Any] = next((recipe for recipe in recipes if recipe.get("quick_gelu", False) == quick), {})
-        return alike | {"quick_gelu": quick, "file": self.pretrained}
+        return alike | {"quick_gelu": quick, "file": self._tag}
 
-    @property
-    def names(self) -> dict[str, str]:
-        """open_clip's names for these weights, spelt one way and without folders. No file need be there."""
-        if self.model.startswith("local-dir:"):
-            names = {"model": f"local-dir:{Path(self.model.partition(':')[2]).name}", "pretrained": ""}
-        elif self._is_repository:
-            names = {"model": self.model, "pretrained": ""}
-        else:
-            model = f"{self._architecture}-quickgelu" if self._quick_gelu else self._architecture
-            names = {"model": model, "pretrained": Path(self.pretrained).name}
-        return names | ({"image_size": str(self.image_size)} if self.image_size else {})
+    def canonical_names(self) -> tuple[str, str]:
+        """A file keeps its activation by the model's name."""
+        return f"{self._architecture}-quickgelu" if self._quick_gelu else self._architecture, self._tag
 
-    def moved_to(self, copy: Path) -> dict[str, str]:
-        """Return the encoder's settings for a local copy of these weights. A file keeps their activation by name."""
-        copy = copy.expanduser().absolute()
-        if copy.is_dir():
-            return {"model": f"local-dir:{copy}"}
-        if not copy.is_file():
-            raise InputError(f"--weights {copy} is neither a file nor a folder.")
-        if self._is_repository:
-            raise InputError(f"--weights must be a folder for {self}, with its open_clip_config.json.")
-        return {"model": self.names["model"], "pretrained": str(copy)}
-
-    @cached_property
-    def _files(self) -> list[Path]:
-        """The weights first, then whatever else decides the features."""
+    def find_files(self) -> list[Path]:
         scheme, _, place = self.model.partition(":")
-        copy = "copy it into the Hugging Face cache" if scheme == "hf-hub" else "pass a copy as --weights"
-        way_out = f"Without a network, {copy}"
-        with blame(f"cannot get the weights of {self}. {way_out}. The cause", OSError, RuntimeError):
-            if scheme == "local-dir":
-                return sorted(path for path in Path(place).iterdir() if path.is_file())
-            if scheme == "hf-hub":
-                return [Path(download_pretrained_from_hf(place, name)) for name in (None, "open_clip_config.json")]
-            return [Path(download_pretrained(self._recipe))]
-
-    @cached_property
-    def sha256(self) -> str:
-        """The hash of the weights file, or of a repository's files' hashes."""
-        digests = [file_sha256(path) for path in self._files]
-        return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
+        if scheme == "local-dir":
+            return sorted(path for path in Path(place).iterdir() if path.is_file())
+        if scheme == "hf-hub":
+            return [Path(download_pretrained_from_hf(place, name)) for name in (None, self.config_file)]
+        return [Path(download_pretrained(self._recipe))]
 
     @property
     def _options(self) -> dict[str, Any]:
@@ -152,32 +176,58 @@ class ClipWeights:
     @cached_property
     def fingerprint(self) -> str:
         """All that decides the features: weights, architecture, activation and preprocessing, but no path."""
-        architecture = None if self._is_repository else open_clip.get_model_config(self._architecture)
+        architecture = None if self.is_repository else open_clip.get_model_config(self._architecture)
         return json.dumps([self.sha256, architecture, self._options], sort_keys=True)
 
-    def _create(self, patched: AbstractContextManager, **changes: Any) -> Any:
-        """Build the model in float32 on the CPU. open_clip reads tensors only, and runs no code from the file."""
-        file = None if self._is_repository else str(self._files[0])
-        faults = (OSError, EOFError, ImportError, RuntimeError, ValueError, SafetensorError, pickle.UnpicklingError)
-        with blame(f"cannot load {file or 'the weights'} as {self.model}", *faults), patched, _NoRandomStart():
-            with torch.random.fork_rng(devices=[]):  # or a run's random numbers would depend on what is cached
-                options = self._options | changes
-                model = open_clip.create_model(self._architecture, file, require_pretrained=True, **options)
-            return model.float().eval().requires_grad_(False)
-
     def load(self) -> Any:
-        return self._create(_without_copying())
+        """Build the model in float32 on the CPU. open_clip reads tensors only, and runs no code from the file."""
+        file = None if self.is_repository else str(self.files[0])
+        with self.loading():
+            model = open_clip.create_model(self._architecture, file, require_pretrained=True, **self._options)
+        return model.float().eval().requires_grad_(False)
 
-    def load_visual(self) -> nn.Module:
-        """Load the image tower alone."""
-        return self._create(patch.object(open_clip.factory, "load_checkpoint", _adopt_visual), text_cfg=NO_TEXT).visual
+    def load_visual(self) -> Any:
+        """Load the image tower, without building the text tower where open_clip allows that."""
+        is_folder = self.model.startswith("local-dir:")
+        if not (file := self.repository_file(PREFERRED_FILE) if is_folder else self.files[0]):
+            return self.load().visual
+        with self.loading(), ExitStack() as stack:
+            logger = logging.getLogger("open_clip.factory")  # which warns of a model without weights
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+            model = open_clip.create_model(self._architecture, load_weights=False, text_cfg=NO_TEXT, **self._options)
+            if isinstance(model.visual, TimmModel) and self.image_size:  # its weights load before it is resized
+                return self.load().visual
+            weights = open_clip.factory.convert_state_dict(model, open_clip.factory.load_state_dict(str(file)))
+            open_clip.model.resize_pos_embed(weights, model)
+            own = {key.removeprefix("visual."): value for key, value in weights.items() if key.startswith("visual.")}
+            model.visual.load_state_dict(own)
+        return model.visual.float().eval().requires_grad_(False)
+
+    def load_tower(self, dtype: torch.dtype, device: torch.device) -> Tower:
+        visual = self.load_visual()
+        config = visual.preprocess_cfg
+        crop = Compose(image_transform_v2(PreprocessCfg(**config), is_train=False).transforms[:-2])
+        description = {key: config[key] for key in ("size", "interpolation", "resize_mode")}
+        preprocessing = Preprocessing(to_2tuple(config["size"]), config["mean"], config["std"], crop, description)
+        if not plain_vit(visual):
+            return (ClipTimmTower if isinstance(visual, TimmModel) else ClipTower)(visual, preprocessing, dtype, device)
+        tower = TunedViT(visual, preprocessing, dtype, device, plain_vit)
+        del visual.transformer  # its float32 weights would only take memory
+        return tower
 
     def tokenizer(self) -> Any:
         with blame(f"cannot get the tokenizer of {self.model}", OSError, ImportError):
             return open_clip.get_tokenizer(self._architecture)
 
-
-BATCH = 32
+    def text_features(self, texts: Sequence[str]) -> Iterator[tuple[Sequence[str], Tensor]]:
+        """Texts are few, so they take float32 on the CPU."""
+        model, tokenize = self.load(), self.tokenizer()
+        with tqdm(desc="Encoding class names", total=len(texts), unit=" names", delay=3, leave=False) as bar:
+            for start in range(0, len(texts), TEXT_BATCH):
+                batch = list(texts[start : start + TEXT_BATCH])
+                yield batch, _without_padding(model, tokenize(batch))
+                bar.update(len(batch))
 
 
 def _without_padding(model: Any, tokens: Tensor) -> Tensor:
@@ -189,13 +239,3 @@ def _without_padding(model: Any, tokens: Tensor) -> Tensor:
     features = model.encode_text(tokens[:, :length])
     model.positional_embedding.data, model.attn_mask = positions, mask
     return features
-
-
-def text_features(weights: ClipWeights, texts: Sequence[str]) -> Iterator[tuple[Sequence[str], Tensor]]:
-    """Yield the texts in batches, with their features. They are few, so they take float32 on the CPU."""
-    model, tokenize = weights.load(), weights.tokenizer()
-    with tqdm(desc="Encoding class names", total=len(texts), unit=" names", delay=3, leave=False) as bar:
-        for start in range(0, len(texts), BATCH):
-            batch = list(texts[start : start + BATCH])
-            yield batch, _without_padding(model, tokenize(batch))
-            bar.update(len(batch))

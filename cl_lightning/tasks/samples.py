@@ -56,6 +56,18 @@ class Subset(NamedTuple):
     labels: Tensor
 
 
+class Layers(NamedTuple):
+    """An encoder's inner outputs: `{prefix}{kind}_{n}` for each of the `kinds`, and n from 1 to `depth`."""
+
+    prefix: str  # "" for the first of several encoders side by side, then "2.", "3." and so on
+    depth: int
+    kinds: tuple[str, ...]
+
+
+KINDS = ("class", "patches", "mean", "centre")  # of a ViT with a class token
+NO_LAYERS = (Layers("", 0, ()),)
+
+
 @dataclass(frozen=True)
 class FeatureOrigin:
     """The encoder behind some features, and its features of the classes' prompts."""
@@ -64,7 +76,13 @@ class FeatureOrigin:
     texts: dict[str, Tensor]
     folder: Path | None = None  # where they were read from
     widths: dict[str, int] = field(default_factory=dict)  # of the encoder's outputs that lie side by side there
-    depth: int = 0  # of the image tower, if any of those outputs are from inside it
+    layers: Sequence[Layers] = NO_LAYERS  # of each encoder side by side
+    depth: int = 0  # of the first encoder, for callers that know no `layers`
+
+    def __post_init__(self) -> None:
+        if self.depth and self.layers == NO_LAYERS:
+            object.__setattr__(self, "layers", (Layers("", self.depth, KINDS),))
+        object.__setattr__(self, "depth", self.layers[0].depth)
 
 
 @dataclass(frozen=True)

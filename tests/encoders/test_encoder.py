@@ -8,11 +8,12 @@ import pytest
 import torch
 import toys
 
-from cl_lightning.clip import ClipEncoder
 from cl_lightning.data.images import FileImage
 from cl_lightning.data.pipeline import DecodedBatches, in_turn, on_each_core
+from cl_lightning.encoders import Encoder
 from cl_lightning.encoders.open_clip import ClipWeights
 from cl_lightning.encoders.tower import Tower
+from cl_lightning.encoders.weights import Weights
 from cl_lightning.tasks.distributed import ALONE
 from cl_lightning.tasks.samples import content_keys
 from cl_lightning.utils.errors import InputError
@@ -39,7 +40,7 @@ def encoded(monkeypatch):
 
 
 def features(model, images, **settings):
-    return ClipEncoder(model, **settings).encode_images(images)["features"]
+    return Encoder(model, **settings).encode_images(images)["features"]
 
 
 def test_an_image_is_encoded_once_whatever_its_name_or_company(toy_clip, images, encoded, tmp_path):
@@ -66,11 +67,9 @@ def test_a_changed_image_weight_or_preprocessing_is_never_served_stale(images, e
 
 
 def test_a_warm_cache_loads_no_weights(toy_clip, images, monkeypatch):
-    cold = features(toy_clip, images), ClipEncoder(toy_clip).encode_texts(["a cat", "a dog"])
-    monkeypatch.delattr(ClipWeights, "_create")
-    torch.testing.assert_close(
-        (features(toy_clip, images), ClipEncoder(toy_clip).encode_texts(["a cat", "a dog"])), cold
-    )
+    cold = features(toy_clip, images), Encoder(toy_clip).encode_texts(["a cat", "a dog"])
+    monkeypatch.delattr(Weights, "loading")
+    torch.testing.assert_close((features(toy_clip, images), Encoder(toy_clip).encode_texts(["a cat", "a dog"])), cold)
 
 
 def test_an_interruption_keeps_what_was_encoded(toy_clip, images, encoded, monkeypatch):
@@ -106,14 +105,14 @@ def test_an_image_that_changes_after_it_is_hashed_is_not_cached(toy_clip, images
         keys = content_keys(images[:1])
         toys.photograph(77).save(images[0].path)
         with pytest.raises(InputError, match="has changed since the run began"):
-            ClipEncoder(toy_clip, precision="float32").table(images[:1], keys, ["features"], ALONE)
+            Encoder(toy_clip, precision="float32").table(images[:1], keys, ["features"], ALONE)
         Path(images[0].path).write_bytes(content)
         assert features(toy_clip, images[:1], precision="float32").equal(expected)
 
 
 def test_inner_tokens_are_cached_too(toy_clip, images, encoded):
     for expected in (40, 0):
-        found = ClipEncoder(toy_clip).encode_images(images, outputs=["features", "class_2"])
+        found = Encoder(toy_clip).encode_images(images, outputs=["features", "class_2"])
         assert (encoded(), found["class_2"].shape, found["features"].shape) == (expected, (40, 32), (40, toys.WIDTH))
 
 
@@ -130,7 +129,7 @@ def test_unreadable_images_are_listed_all_at_once(toy_clip, images):
 
 def test_worker_processes_give_what_threads_give(toy_clip, images):
     Path(images[4].path).write_text("no image")
-    tower = ClipEncoder(toy_clip, precision="float32").tower(torch.device("cpu"))
+    tower = Encoder(toy_clip, precision="float32").tower(torch.device("cpu"))
     batches = DecodedBatches(images, 3, tower.resize)
     threads, processes = list(on_each_core(tower, batches)), list(in_turn(tower, batches, torch.device("meta")))
     assert [row for batch in processes for row in batch.rows] == [row for row in range(40) if row != 4]
@@ -178,5 +177,5 @@ def test_a_weights_file_is_named_without_being_there():
 def test_bad_weights_are_refused_and_run_no_code(model, pretrained, message):
     torch.save(toys.Trap(), "trap.pt")
     with pytest.raises(InputError, match=message):
-        ClipEncoder(model, pretrained).encode_texts(["a cat"])
+        Encoder(model, pretrained).encode_texts(["a cat"])
     assert not Path("sprung").exists()

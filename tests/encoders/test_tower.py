@@ -5,9 +5,10 @@ import torch.nn.functional as F
 import toys
 from PIL import Image
 
-from cl_lightning.clip import ClipEncoder
 from cl_lightning.data.images import FileImage
-from cl_lightning.encoders.tower import Tower, TunedViT, build_tower
+from cl_lightning.encoders import Encoder
+from cl_lightning.encoders.open_clip import ClipTower
+from cl_lightning.encoders.vit import TunedViT
 from cl_lightning.utils.errors import InputError
 
 CPU = torch.device("cpu")
@@ -18,8 +19,8 @@ MODELS = {
     "patches that leave a margin": ({"image_size": 36}, TunedViT),
     "own preprocessing": ({"preprocess": {"mean": [0.5] * 3, "std": [0.5] * 3, "resize_mode": "squash"}}, TunedViT),
     "tanh gelu": ({"quick_gelu": False, "act_kwargs": {"approximate": "tanh"}}, None),
-    "layer scale": ({"ls_init_value": 0.5}, Tower),
-    "resnet": ({"layers": [1, 1, 1, 1], "width": 8, "patch_size": None}, Tower),
+    "layer scale": ({"ls_init_value": 0.5}, TunedViT),
+    "resnet": ({"layers": [1, 1, 1, 1], "width": 8, "patch_size": None}, ClipTower),
 }
 
 
@@ -32,20 +33,19 @@ def test_files_encode_as_in_open_clip(tmp_path, name, device):
     with torch.no_grad():
         expected = model.eval().encode_image(torch.stack([transform(Image.open(path)) for path in paths]))
     images = [FileImage(str(path)) for path in paths]
-    exact = ClipEncoder(repository, precision="float32")
+    exact = Encoder(repository, precision="float32")
     found = exact.encode_images(images, device)["features"]
     torch.testing.assert_close(found, expected, atol=1e-4 if device == CPU else 1e-2, rtol=0)
     assert kind in (None, type(exact.tower(device)))
-    assert (
-        F.cosine_similarity(ClipEncoder(repository).encode_images(images, device)["features"], expected).min() > 0.998
-    )
+    assert F.cosine_similarity(Encoder(repository).encode_images(images, device)["features"], expected).min() > 0.998
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int16])
 @pytest.mark.parametrize("quick_gelu", [True, False])
 @pytest.mark.parametrize("outputs", [("class_1", "mean_2", "class_3", "features"), ("patches_1", "centre_3", "mean_3")])
 def test_inner_tokens_are_those_of_open_clip(tmp_path, outputs, quick_gelu, dtype):
-    visual = ClipEncoder(toys.write_clip(tmp_path, quick_gelu)).weights.load().visual
+    weights = Encoder(toys.write_clip(tmp_path, quick_gelu)).weights
+    visual = weights.load().visual
     pixels = torch.randint(256, (5, 3, 32, 32), dtype=torch.uint8)
     mean, std = (torch.tensor(visual.preprocess_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
     inner = visual.forward_intermediates((pixels / 255 - mean) / std, output_fmt="NLC", output_extra_tokens=True)
@@ -55,7 +55,7 @@ def test_inner_tokens_are_those_of_open_clip(tmp_path, outputs, quick_gelu, dtyp
     ):
         expected |= {f"class_{n + 1}": first[:, 0], f"patches_{n + 1}": rest, f"mean_{n + 1}": rest.mean(1)}
         expected[f"centre_{n + 1}"] = rest[:, [5, 6, 9, 10]].mean(1)
-    found = build_tower(visual, dtype, CPU)(pixels, outputs)
+    found = weights.load_tower(dtype, CPU)(pixels, outputs)
     tolerance = {torch.float32: 1e-4, torch.int16: 2e-3}.get(dtype, 0.05)
     torch.testing.assert_close(found, {name: expected[name] for name in outputs}, atol=tolerance, rtol=0)
 
@@ -63,4 +63,4 @@ def test_inner_tokens_are_those_of_open_clip(tmp_path, outputs, quick_gelu, dtyp
 @pytest.mark.parametrize("name", ["class_0", "class_4", "pooled"])
 def test_an_output_that_does_not_exist_is_refused(toy_clip, name):
     with pytest.raises(InputError, match="for n up to 3"):
-        ClipEncoder(toy_clip).tower(CPU)(torch.zeros(1, 3, 32, 32, dtype=torch.uint8), [name])
+        Encoder(toy_clip).tower(CPU)(torch.zeros(1, 3, 32, 32, dtype=torch.uint8), [name])

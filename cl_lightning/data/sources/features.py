@@ -1,6 +1,7 @@
 """Features folders: `train.safetensors` and `test.safetensors`, as docs/data.md describes them."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from cl_lightning.data.framing import framing_of
 from cl_lightning.data.sources.source import Source, canonical, numbered
-from cl_lightning.tasks.samples import FeatureOrigin, Samples
+from cl_lightning.tasks.samples import KINDS, FeatureOrigin, Layers, Samples
 from cl_lightning.utils.errors import InputError, blame
 from cl_lightning.utils.files import check_format, replacing
 
@@ -60,6 +61,17 @@ class FeatureRow:
         return _contents(self.block)[self.row].tobytes()
 
 
+def _read_layers(metadata: dict[str, str]) -> tuple[Layers, ...]:
+    """Without `layers`, the folder is of one ViT with a class token, and `blocks` is its depth."""
+    if "layers" not in metadata:
+        depth = int(metadata.get("blocks", 0))
+        return (Layers("", depth, KINDS if depth else ()),)
+    with suppress(TypeError, ValueError):
+        if listed := json.loads(metadata["layers"]):
+            return tuple(Layers(str(prefix), int(depth), tuple(kinds)) for prefix, depth, kinds in listed)
+    raise ValueError("`layers` must be a JSON list with a prefix, a depth and a list of kinds for each encoder")
+
+
 def _read_split(path: Path) -> tuple[Samples, list[str], FeatureOrigin]:
     """Read the labels, and leave the features in their file."""
     with blame(f"cannot read {path}", *FAULTS), safe_open(path, "pt") as file:
@@ -72,7 +84,7 @@ def _read_split(path: Path) -> tuple[Samples, list[str], FeatureOrigin]:
         outputs = ["features", *json.loads(metadata.get("inner", "[]"))]
         shapes = {name: file.get_slice(name).get_shape() for name in outputs}
         framing_of(metadata)
-        labels, depth = file.get_tensor("labels").long(), int(metadata.get("blocks", 0))
+        labels, layers = file.get_tensor("labels").long(), _read_layers(metadata)
         optional = {name: file.get_tensor(name) for name in ("ids", "scenes") if name in set(file.keys())}
         hashes = file.get_tensor("keys") if "keys" in set(file.keys()) else torch.empty(0, dtype=torch.uint8)
     for name, shape in shapes.items():
@@ -96,7 +108,7 @@ def _read_split(path: Path) -> tuple[Samples, list[str], FeatureOrigin]:
     ids = optional["ids"] if "ids" in optional else numbered(path.stem, labels, rows).ids
     samples = Samples(labels, ids, rows, [key.tobytes() for key in hashes.numpy()], optional.get("scenes", ids))
     encoder = {key: metadata[key] for key in ENCODER_KEYS if key in metadata}
-    return samples, [*map(canonical, classes)], FeatureOrigin(encoder, texts, path.parent, widths, depth)
+    return samples, [*map(canonical, classes)], FeatureOrigin(encoder, texts, path.parent, widths, layers)
 
 
 def read_features(folder: Path) -> Source:
@@ -125,10 +137,10 @@ def write_features(
         "format_version": str(FORMAT_VERSION),
         "classes": json.dumps(classes),
         "prompts": json.dumps(list(origin.texts)),
-        "blocks": str(origin.depth),
-        "inner": json.dumps(list(origin.widths)[1:]),
+        "layers": json.dumps(origin.layers),
+        "inner": json.dumps([name for name in origin.widths if name != "features"]),
     }
-    text = torch.stack(list(origin.texts.values()))
+    text = {"text": torch.stack(list(origin.texts.values()))} if origin.texts else {}
     sizes = [len(samples) for samples in splits]
     for path, samples, rows in zip(feature_files(folder), splits, table.split(sizes), strict=True):
         parts = rows.split(list(origin.widths.values()), dim=1)
@@ -136,7 +148,7 @@ def write_features(
         with blame(f"cannot write {path}", *FAULTS), replacing(path) as partial:
             partial.touch()
             mode = partial.stat().st_mode  # `save_file` makes it readable by its owner alone
-            about = {"labels": samples.labels, "ids": samples.ids, "scenes": samples.scenes.clone(), "text": text}
+            about = {"labels": samples.labels, "ids": samples.ids, "scenes": samples.scenes.clone()} | text
             about["keys"] = torch.from_numpy(
                 np.frombuffer(b"".join(samples.keys), np.uint8).reshape(-1, KEY_BYTES).copy()
             )

@@ -1,0 +1,2 @@
+from .concatenation import Concatenation as Concatenation
+from .encoder import Encoder as Encoder
