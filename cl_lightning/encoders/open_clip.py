@@ -1,9 +1,7 @@
 """open_clip's models: their weights, with the activation and preprocessing that they were trained with, and text."""
 
 import json
-import logging
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -23,7 +21,7 @@ from tqdm import tqdm
 from cl_lightning.encoders.timm import TimmTower
 from cl_lightning.encoders.tower import Preprocessing, Tokens, Tower
 from cl_lightning.encoders.vit import PlainBlock, PlainViT, TunedViT
-from cl_lightning.encoders.weights import Weights, families
+from cl_lightning.encoders.weights import Weights, families, quiet
 from cl_lightning.utils.errors import InputError, blame, suggest
 
 PREPROCESSING = ("mean", "std", "interpolation", "resize_mode")
@@ -191,10 +189,7 @@ class ClipWeights(Weights):
         is_folder = self.model.startswith("local-dir:")
         if not (file := self.repository_file(PREFERRED_FILE) if is_folder else self.files[0]):
             return self.load().visual
-        with self.loading(), ExitStack() as stack:
-            logger = logging.getLogger("open_clip.factory")  # which warns of a model without weights
-            stack.callback(logger.setLevel, logger.level)
-            logger.setLevel(logging.ERROR)
+        with self.loading(), quiet("open_clip"):
             model = open_clip.create_model(self._architecture, load_weights=False, text_cfg=NO_TEXT, **self._options)
             if isinstance(model.visual, TimmModel) and self.image_size:  # its weights load before it is resized
                 return self.load().visual

@@ -20,7 +20,7 @@ from torchvision.transforms import Compose
 
 from cl_lightning.encoders.tower import Preprocessing, Tokens, Tower
 from cl_lightning.encoders.vit import PlainBlock, PlainViT, TunedViT
-from cl_lightning.encoders.weights import LOADING_FAULTS, Weights, hub_file
+from cl_lightning.encoders.weights import LOADING_FAULTS, Weights, hub_file, quiet
 from cl_lightning.utils.errors import InputError, blame, some, suggest
 from cl_lightning.utils.files import read_text
 
@@ -201,7 +201,7 @@ class TimmWeights(Weights):
             name = f"local-dir:{self.files[0].parent}"
         else:
             name, options["pretrained_cfg_overlay"] = self._name, {"file": str(self.files[0]), "custom_load": False}
-        with self.loading(), _load_results() as results:
+        with self.loading(), quiet("timm"), _load_results() as results:
             network = timm.create_model(name, pretrained=True, num_classes=0, **options)
             _check_loaded(network, results[-1])
         return network.float().eval().requires_grad_(False)

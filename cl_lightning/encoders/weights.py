@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib
+import logging
 import pickle
 import pkgutil
 from collections.abc import Iterator, Sequence
@@ -46,8 +47,8 @@ class _Adopting(TorchFunctionMode):
 class Weights:
     """A model's weights. Nothing is downloaded, hashed or loaded until it is needed.
 
-    A family of encoders is a subclass in a file of this package. It defines `is_known`, `find_files`, `fingerprint`
-    and `load_tower`.
+    A family of encoders is a subclass in a file of this package. It defines `models`, `find_files` and
+    `load_tower`, and `fingerprint` if anything else decides its features.
     """
 
     model: str
@@ -141,6 +142,18 @@ class Weights:
         # Without the fork, a run's random numbers would depend on what is cached.
         with blame(f"cannot load {what} as {self.model}", *LOADING_FAULTS), torch.random.fork_rng([]), _Adopting():
             yield
+
+
+@contextmanager
+def quiet(library: str) -> Iterator[None]:
+    """Hold back a library's warnings about missing or unused weights, which the caller checks for itself."""
+    logger = logging.getLogger(library)
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def hub_file(repository: str, name: str) -> Path:
