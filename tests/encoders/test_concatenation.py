@@ -3,6 +3,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import processes
 import pytest
 import torch
 import toys
@@ -87,3 +88,23 @@ def test_no_part_or_an_output_of_none_is_refused(parts, images):
     for name in ("1.features", "4.features", "2.class_1"):
         with pytest.raises(InputError, match="no output"):
             Concatenation(parts()).encode_images(images, outputs=[name])
+
+
+ON_A_SECOND_DEVICE = """
+import torch, simulated_device
+from cl_lightning.encoders import Concatenation, Encoder
+
+device = simulated_device.install()
+encoder = Concatenation([Encoder(model, precision="float32") for model in models])
+pixels = (torch.randint(256, (2, 3, 32, 32), dtype=torch.uint8),) * len(models)
+outputs = ["features", "centre_2", "2.features", "2.mean_3", "3.features", "3.class_1"]
+expected, found = (encoder.tower(each)(pixels, outputs) for each in (torch.device("cpu"), device))
+torch.testing.assert_close({name: x.cpu() for name, x in found.items()}, expected, atol=1e-4, rtol=1e-4)
+print(all(x.device.type == device.type for x in found.values()))
+"""
+
+
+def test_timms_towers_run_on_a_second_device(tmp_path):
+    models = [write_timm(tmp_path / kind, kind) for kind in ("registers", "cnn", "qk norm")]
+    (ended,) = processes.succeed(partial(exec, ON_A_SECOND_DEVICE, {"models": models}))
+    assert ended.out.split() == ["True"]

@@ -4,10 +4,11 @@ import torch
 import torch.nn.functional as F
 import toys
 from PIL import Image
+from safetensors.torch import load_file
 
 from cl_lightning.data.images import FileImage
 from cl_lightning.encoders import Encoder
-from cl_lightning.encoders.open_clip import ClipTower
+from cl_lightning.encoders.open_clip import ClipTimmTower, ClipTower
 from cl_lightning.encoders.vit import TunedViT
 from cl_lightning.utils.errors import InputError
 
@@ -58,6 +59,45 @@ def test_inner_tokens_are_those_of_open_clip(tmp_path, outputs, quick_gelu, dtyp
     found = weights.load_tower(dtype, CPU)(pixels, outputs)
     tolerance = {torch.float32: 1e-4, torch.int16: 2e-3}.get(dtype, 0.05)
     torch.testing.assert_close(found, {name: expected[name] for name in outputs}, atol=tolerance, rtol=0)
+
+
+TRUNK = {"timm_model_name": "test_vit", "timm_pool": "token", "timm_proj": "linear", "image_size": 160}
+
+
+@pytest.mark.parametrize(
+    ("settings", "size", "kind", "outputs"),
+    [
+        ({"attentional_pool": True, "attn_pooler_heads": 2}, None, ClipTower, ["class_3", "mean_1"]),
+        (MODELS["resnet"][0], None, ClipTower, ["mean_5", "mean_2"]),
+        (TRUNK, None, ClipTimmTower, ["class_6", "mean_2"]),
+        (TRUNK, 32, ClipTimmTower, ["class_6", "mean_2"]),
+    ],
+)
+def test_towers_off_the_tuned_path_have_inner_outputs_too(tmp_path, settings, size, kind, outputs):
+    repository = toys.write_clip(tmp_path, **settings)
+    visual = open_clip.create_model(repository, force_image_size=size).visual.eval()
+    tower = Encoder(repository, image_size=size, precision="float32").tower(CPU)
+    pixels = torch.randint(256, (2, 3, *tower.preprocessing.size), dtype=torch.uint8)
+    images = (pixels - tower.mean) / tower.std
+    inner = visual.forward_intermediates(images, output_extra_tokens=True)
+    expected = {"features": visual(images)}
+    for name in outputs:
+        n = int(name[-1]) - 1
+        is_class = name.startswith("class")
+        expected[name] = (
+            inner["image_intermediates_prefix"][n][:, 0] if is_class else inner["image_intermediates"][n].mean((2, 3))
+        )
+    assert (type(tower), tower.depth) == (kind, int(outputs[0][-1]))
+    torch.testing.assert_close(tower(pixels, list(expected)), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_folders_weights_may_have_any_name_and_load_without_a_warning(tmp_path, caplog):
+    repository, pixels = toys.write_clip(tmp_path), torch.randint(256, (2, 3, 32, 32), dtype=torch.uint8)
+    expected, file = Encoder(repository).tower(CPU)(pixels), tmp_path / "open_clip_model.safetensors"
+    torch.save(load_file(file), tmp_path / "open_clip_pytorch_model.bin")
+    file.unlink()
+    torch.testing.assert_close(Encoder(repository).tower(CPU)(pixels), expected, atol=0, rtol=0)
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
 
 
 @pytest.mark.parametrize("name", ["class_0", "class_4", "pooled"])
