@@ -1,21 +1,21 @@
-"""The tuned encoder against open_clip, from image files to features.
+"""The tuned encoder against open_clip or timm, from image files to features.
 
-python benchmarks/encoder.py FOLDER_OF_IMAGES [--images 96] [--device cuda]
+python benchmarks/encoder.py FOLDER_OF_IMAGES [--model NAME] [--image_size 224] [--images 96] [--device cuda]
 """
 
 import copy
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 
-import open_clip
 import torch
 import torch.nn.functional as F
 from common import hardware, race, seconds
 from jsonargparse import auto_cli
-from open_clip.transform import PreprocessCfg, image_transform_v2
 from PIL import Image
 from tabulate import tabulate
 from torch.utils.data import DataLoader, Dataset
+from torchvision.transforms import Compose, Normalize, ToTensor
 
 from cl_lightning.data.images import FileImage
 from cl_lightning.encoders import Encoder
@@ -23,53 +23,62 @@ from cl_lightning.encoders.tower import HALF_TYPES
 
 
 class Files(Dataset):
-    def __init__(self, paths, visual):
-        self.paths, self.transform = paths, image_transform_v2(PreprocessCfg(**visual.preprocess_cfg), is_train=False)
+    def __init__(self, paths, preprocessing):
+        self.paths = paths
+        self.transform = Compose([preprocessing.crop, ToTensor(), Normalize(preprocessing.mean, preprocessing.std)])
 
     def __len__(self):
         return len(self.paths)
 
     def __getitem__(self, index):
-        return self.transform(Image.open(self.paths[index]))
+        return self.transform(Image.open(self.paths[index]).convert("RGB"))
+
+
+def library(encoder: Encoder) -> str:
+    return "open_clip" if encoder.has_text else "timm"
+
+
+def stock_network(encoder: Encoder) -> torch.nn.Module:
+    return encoder.weights.load().visual if encoder.has_text else encoder.weights.load()
 
 
 def loader(dataset: Dataset, batch: int, device: torch.device) -> DataLoader:
-    """Load as open_clip's users do: in worker processes beside a GPU, in line on the CPU."""
+    """Load as the libraries' users do: in worker processes beside a GPU, in line on the CPU."""
     workers = torch.get_num_threads() if device.type == "cuda" else 0
     return DataLoader(dataset, batch, num_workers=workers, pin_memory=bool(workers), persistent_workers=bool(workers))
 
 
 @torch.inference_mode()
 def stock(visual, batches, device, autocast=False):
-    dtype = visual.conv1.weight.dtype
+    dtype = next(visual.parameters()).dtype
     with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
         return torch.cat([visual(batch.to(device, dtype, non_blocking=True)) for batch in batches]).float().cpu()
 
 
 def from_files(encoder: Encoder, paths: list[Path], device: torch.device, rounds: int) -> tuple[int, list[list]]:
-    """Return open_clip's best batch size, and each contender's name, images a second, speed-up and two cosines."""
-    visual, tower = encoder.weights.load().visual.to(device), encoder.tower(device)
+    """Return the library's best batch size, and each contender's name, images a second, speed-up and two cosines."""
+    visual, tower, theirs = stock_network(encoder).to(device), encoder.tower(device), library(encoder)
     all_bf16 = copy.deepcopy(visual).bfloat16()
-    files, refs = Files(paths, visual), [FileImage(str(path)) for path in paths]
+    files, refs = Files(paths, tower.preprocessing), [FileImage(str(path)) for path in paths]
 
     def tuned(refs):
         return torch.cat([batch.outputs["features"].cpu() for batch in tower.run_over(refs, tower)])
 
-    # open_clip gets the batch size that suits it best. bfloat16 without hardware for it is too slow to try.
+    # The library gets the batch size that suits it best. bfloat16 without hardware for it is too slow to try.
     sizes = (128, 256, 512) if device.type == "cuda" else (8, 16, 32)
     probe = partial(stock, visual, device=device, autocast=tower.dtype in HALF_TYPES)
-    noise = {size: [torch.randn(size, 3, 224, 224, device=device)] for size in sizes}
+    noise = {size: [torch.randn(size, 3, *tower.preprocessing.size, device=device)] for size in sizes}
     batch = min(sizes, key=lambda size: min(seconds(partial(probe, noise[size])) for _ in range(2)) / size)
     batches = loader(files, batch, device)
     contenders = {
-        "open_clip, bf16 autocast": partial(stock, visual, batches, device, autocast=True),
-        "open_clip, all bf16": partial(stock, all_bf16, batches, device),
+        f"{theirs}, bf16 autocast": partial(stock, visual, batches, device, autocast=True),
+        f"{theirs}, all bf16": partial(stock, all_bf16, batches, device),
         f"cl-lightning, {tower.dtype}": partial(tuned, refs),
     }
-    if tower.dtype not in HALF_TYPES:  # no hardware for bfloat16, so float32 is what open_clip's users run
-        contenders["open_clip, float32"] = partial(stock, visual, batches, device)
-        del contenders["open_clip, all bf16"], contenders["open_clip, bf16 autocast"]
-    peer = "open_clip, bf16 autocast" if tower.dtype in HALF_TYPES else "open_clip, float32"
+    if tower.dtype not in HALF_TYPES:  # no hardware for bfloat16, so float32 is what the library's users run
+        contenders[f"{theirs}, float32"] = partial(stock, visual, batches, device)
+        del contenders[f"{theirs}, all bf16"], contenders[f"{theirs}, bf16 autocast"]
+    peer = f"{theirs}, bf16 autocast" if tower.dtype in HALF_TYPES else f"{theirs}, float32"
     exact = stock(visual, batches, device)
     cosines = {name: F.cosine_similarity(work(), exact) for name, work in contenders.items()}
     times = race(contenders, rounds)
@@ -81,25 +90,35 @@ def from_files(encoder: Encoder, paths: list[Path], device: torch.device, rounds
 
 def towers_alone(encoder: Encoder, batch: int, device: torch.device) -> list[list]:
     """Decoding limits a large GPU. Return each contender's name and images a second without it."""
-    visual, tower = encoder.weights.load().visual.to(device), encoder.tower(device)
-    noise = [torch.randn(batch, 3, 224, 224, device=device)] * 10
-    pixels = torch.randint(256, (batch, 3, 224, 224), dtype=torch.uint8, device=device)
+    visual, tower, theirs = stock_network(encoder).to(device), encoder.tower(device), library(encoder)
+    noise = [torch.randn(batch, 3, *tower.preprocessing.size, device=device)] * 10
+    pixels = torch.randint(256, (batch, 3, *tower.preprocessing.size), dtype=torch.uint8, device=device)
     alone = {
-        "open_clip, bf16 autocast": partial(stock, visual, noise, device, autocast=True),
-        "open_clip, all bf16": partial(stock, copy.deepcopy(visual).bfloat16(), noise, device),
+        f"{theirs}, bf16 autocast": partial(stock, visual, noise, device, autocast=True),
+        f"{theirs}, all bf16": partial(stock, copy.deepcopy(visual).bfloat16(), noise, device),
         "cl-lightning": lambda: torch.cat([tower(pixels)["features"] for _ in range(10)]).cpu(),
     }
     return [[name, 10 * batch / time] for name, time in race(alone, 5).items()]
 
 
-def main(folder: Path, images: int = 96, device: str = "cpu", pretrained: str = "openai", rounds: int = 3):
-    """Print images a second, and the cosine to open_clip in float32."""
-    device, encoder = torch.device(device), Encoder(pretrained=pretrained)
+def main(
+    folder: Path,
+    images: int = 96,
+    device: str = "cpu",
+    model: str = "ViT-B-16-quickgelu",
+    pretrained: str | None = None,
+    image_size: int | None = None,
+    rounds: int = 3,
+):
+    """Print images a second, and the cosine to the model's own library in float32."""
+    device, encoder = torch.device(device), Encoder(model, pretrained, image_size)
+    theirs = library(encoder)
     found = sorted(path for path in folder.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg", ".png"))
     paths = found[:: max(len(found) // images, 1)][:images]
     batch, rows = from_files(encoder, paths, device, rounds)
-    print(f"{hardware(device)}, open_clip {open_clip.__version__} at batch {batch}, {len(paths)} images")
-    peer = "open_clip, bf16 autocast" if encoder.tower(device).dtype in HALF_TYPES else "open_clip, float32"
+    release = version("timm" if theirs == "timm" else "open_clip_torch")
+    print(f"{hardware(device)}, {theirs} {release} at batch {batch}, {len(paths)} images")
+    peer = f"{theirs}, bf16 autocast" if encoder.tower(device).dtype in HALF_TYPES else f"{theirs}, float32"
     headers = ["From files", "Images/s", f"× {peer}", "Mean cosine", "Lowest cosine"]
     print(tabulate(rows, headers, floatfmt=("", ".1f", ".2f", ".5f", ".5f")))
     if device.type == "cuda":
