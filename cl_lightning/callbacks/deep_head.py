@@ -17,7 +17,7 @@ from cl_lightning.heads.lda import discriminants
 from cl_lightning.heads.linear import Head, unit_parts
 from cl_lightning.heads.moments import Moments
 from cl_lightning.tasks import Mechanism
-from cl_lightning.tasks.samples import Subset, places_in_class
+from cl_lightning.tasks.samples import places_in_class
 from cl_lightning.utils.errors import InputError, some
 
 TOKENS = ("class_10", "class_11", "class_12", "centre_7", "centre_9", "centre_11", "mean_8", "mean_10")
@@ -74,7 +74,7 @@ class DeepHead(Mechanism[ClipModule]):
         self._module = module
         if module.trainer.state.fn == "fit" and (count := len(module.scenario.classes)) > MOST_CLASSES:
             raise InputError(f"There are {count:,} classes, and the deep head takes {MOST_CLASSES:,}. HDSD takes more.")
-        if module.parent or module.trainer.state.fn != "fit":  # the checkpoint names them
+        if module.parent or module.trainer.state.fn != "fit":
             return
         tower = module.data.origin or module.encoder.tower(module.trainer.strategy.root_device)
         module.outputs = self.outputs = self.outputs_of(tower.depth)
@@ -86,21 +86,23 @@ class DeepHead(Mechanism[ClipModule]):
         module.outputs = self.outputs
 
     def on_task_end(self, module: ClipModule) -> None:
-        self._learn(module.data.task_images())
+        self._learn(*module.datamodule.current("train"))
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.learns_spare_images and self._module.task + 1 == len(self._module.scenario):
-            self._learn(self._module.data.spare_images())
+        if (
+            self.learns_spare_images
+            and self._module.task + 1 == len(self._module.scenario)
+            and self._module.datamodule.scored_on == "held-out"
+        ):
+            self._learn(*self._module.datamodule.current("scored"))
 
-    def _learn(self, images: Subset) -> None:
-        module, (inputs, rows, labels) = self._module, images
+    def _learn(self, inputs: Tensor, labels: Tensor, scenes: Tensor) -> None:
+        module, rows = self._module, torch.arange(len(labels))
         if not len(rows):
             return
         classes = labels.unique().tolist()
         parts = ((c, rows[labels == c]) for c in classes)
-        self.moments.add(
-            ((c, by_scene(unit_parts(inputs[x], module.widths), module.data.scenes(x))) for c, x in parts), self.rank
-        )
+        self.moments.add(((c, by_scene(unit_parts(inputs[x], module.widths), scenes[x])) for c, x in parts), self.rank)
         count, width = len(self.moments.counts), sum(module.widths.values())
         weight, bias = torch.zeros(count, width), torch.zeros(count)
         if count > 1:

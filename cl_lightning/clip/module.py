@@ -90,7 +90,7 @@ class ClipModule(TaskModule):
             inputs, self.widths = self._stored(samples, origin)
         else:
             inputs, self.widths = self.encoder.table(
-                samples.items, samples.keys, self.outputs, self.ranks, self.data.screens_images
+                samples.items, samples.keys, self.outputs, self.ranks, self.datamodule.screens_images
             )
         if (width := self.widths[FEATURES]) != self.fmm.width:
             raise InputError(f"The features are {width} wide, but their encoder's are {self.fmm.width} wide.")

@@ -1,7 +1,7 @@
 """What a run prints: its progress, and the summaries of `fit`, `learn` and `test`."""
 
 import sys
-from typing import Any, cast
+from typing import cast
 
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
@@ -92,14 +92,16 @@ def caveats(results: Results, data: TaskDataModule) -> list[str]:
     return lines
 
 
-def comparison(metrics: TaskMetrics, reported: Results, data: TaskDataModule, is_own_data: bool) -> str:
+def comparison(metrics: TaskMetrics, reported: Results, data: TaskDataModule) -> str:
     """Set a new scoring of the final model beside the one that its run reported."""
     columns = (reported["task_sizes"], metrics.counts, metrics.matrix[-1], reported["accuracy_matrix"][-1])
     rows = [[task, *values] for task, values in enumerate(zip(*columns, strict=True), start=1)]
     grid = tabulate(rows, ["Task", "Classes", "Images", "Now", "Reported"], floatfmt=".2f", missingval="-")
     now = metrics.summary()
     score = data.coverage(len(reported["classes"])).describe(now["last"] or 0, data.scored_on)
-    whose = f"They are {'the' if is_own_data else 'not the'} run's own; it reported Last {percent(reported['last'])}"
+    whose = (
+        f"They are {'the' if data.is_own_data else 'not the'} run's own; it reported Last {percent(reported['last'])}"
+    )
     return f"{grid}\n\nLast {percent(now['last'])}   AA {percent(now['aa'])}\nLast is {score}. {whose}."
 
 
@@ -120,7 +122,7 @@ class TaskProgress(TaskCallback[TaskModule], ProgressBar):
     def on_build(self, module: TaskModule) -> None:
         """Say what was found, after the checks and before the long work."""
         if self._is_enabled:
-            data = cast(Any, module.data)
+            data = module.datamodule
             classes = [data.scenario.classes[label] for label in data.train.labels.unique().tolist()]
             images = f"{len(data.train):,} training and {len(data.scored):,} scored"
             print(f"{images} images of {len(classes)} classes: {some(classes)}", file=sys.stderr)
@@ -144,7 +146,7 @@ class TaskProgress(TaskCallback[TaskModule], ProgressBar):
         self._bar.set_postfix_str(f"loss {module.losses['total'].item():.3f}", refresh=False)
         self._bar.update()
         if self._is_enabled and module.epoch == len(epochs):
-            accuracy, data = self.metrics.summary()["last"], module.data
+            accuracy, data = self.metrics.summary()["last"], module.datamodule
             coverage = data.coverage(module.new_labels.stop)
             score = "not scored" if accuracy is None else coverage.describe(accuracy, data.scored_on)
             tqdm.write(f"{task}: {score}", file=sys.stderr)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from jsonargparse import Namespace
 from lightning import Trainer
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 from lightning.pytorch.plugins.environments import ClusterEnvironment
@@ -28,6 +29,7 @@ from cl_lightning.runs.config_errors import explain, refuse_nulls
 from cl_lightning.runs.folder import CheckpointIO
 from cl_lightning.tasks import Mechanism, TaskModule
 from cl_lightning.tasks.loop import TRAINER_SETTINGS
+from cl_lightning.tasks.previous_run import PreviousRun
 from cl_lightning.utils.errors import InputError, blame, suggest
 
 # The run folder does the checkpoints. One device is the fastest for a module as small as the FMM.
@@ -169,6 +171,19 @@ class Experiment(LightningCLI):
         except ValueError as error:  # jsonargparse wraps what a constructor raises
             raise InputError(str(error.__cause__ or error)) from error
         self.model, self.datamodule = self.config_init.model, self.config_init.data
+
+    def flagged_data(self) -> frozenset[str]:
+        """Name the data's settings that the flags give, whatever the configs say."""
+        others = json.dumps({key: x for key, x in self._settings.items() if key != "data"}, default=str)
+        return frozenset(
+            self.parser.parse_args(["--config", others, *self._arguments[2:]], defaults=False)
+            .get("data", Namespace())
+            .keys()
+        )
+
+    def follow(self, previous: PreviousRun) -> None:
+        self.model.follow(previous)
+        self.datamodule.follow(previous)
 
     def mechanisms(self) -> list[Mechanism]:
         mechanisms = [each for name in self._names if (each := self.config_init[f"mechanisms.{name}"])]

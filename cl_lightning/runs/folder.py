@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from cl_lightning.runs.identity import differences, essence, portable
 from cl_lightning.runs.weight_check import OTHER_IMAGES, WeightCheck, change_since
 from cl_lightning.tasks import TaskCallback, TaskModule, loop
 from cl_lightning.tasks.distributed import Ranks
+from cl_lightning.tasks.previous_run import PreviousRun
 from cl_lightning.utils.errors import InputError, blame, some
 from cl_lightning.utils.files import claiming, read_text, replacing
 from cl_lightning.utils.time_budget import TimeBudget
@@ -50,7 +51,7 @@ class RunFolder(TaskCallback[TaskModule]):
         self._images: dict[str, torch.Tensor] = {}  # their fingerprints
 
     @contextmanager
-    def claimed(self, ranks: Ranks) -> Iterator[Path | None]:
+    def claimed(self, ranks: Ranks, follow: Callable[[PreviousRun], None]) -> Iterator[Path | None]:
         """Lock the folder, and yield the checkpoint to resume from, if there is one. Refuse one with other settings."""
         with ExitStack() as stack:
             with ranks.together():
@@ -59,7 +60,7 @@ class RunFolder(TaskCallback[TaskModule]):
                     stack.enter_context(claiming(self.path, "--run_dir"))
             with ranks.together():
                 if (self.path / CHECKPOINT).exists():
-                    self._resume()
+                    follow(self._resume())
                 ranks.demand_same(f"{self.path / CHECKPOINT}. Copy rank 0's to the others", self.step)
             yield self.path / CHECKPOINT if self.results else None
 
@@ -73,7 +74,7 @@ class RunFolder(TaskCallback[TaskModule]):
         if (self.path / CONFIG).exists() and CONFIG_HEADER not in read_text(self.path / CONFIG):
             raise InputError(f"A run would overwrite {self.path / CONFIG}. Pass another --run_dir.")
 
-    def _resume(self) -> None:
+    def _resume(self) -> PreviousRun:
         checkpoint = read_checkpoint(self.path / CHECKPOINT, mmap=True)
         stored, now = flatten(checkpoint["settings"]), essence(self.settings)
         # A user's own class may have gained an argument since, of which `upgrade` cannot know.
@@ -88,18 +89,20 @@ class RunFolder(TaskCallback[TaskModule]):
         self.results, self.step = checkpoint["results"], checkpoint["global_step"]
         self._images = {key: checkpoint[key].clone() for key in ("learnt_images", "scored_images")}
         self._started -= self.results["provenance"]["seconds"]
+        self._weight_check = WeightCheck(previous := PreviousRun("resume", self.path / CHECKPOINT, checkpoint))
+        return previous
 
     def on_build(self, module: TaskModule) -> None:
         self._module = module
         began_from = module.describe().get("sha256"), module.parent and module.parent.sha256
         module.ranks.demand_same("weights to start from", began_from)
         if self.results:
-            WeightCheck(self.path, self.results).on_build(module)
-        module.ranks.demand_same("images and tasks", (module.data.describe()["split_hash"], module.scenario))
+            self._weight_check.on_build(module)
+        module.ranks.demand_same("images and tasks", (module.datamodule.describe()["split_hash"], module.scenario))
         if self.results:
             self._refuse(change_since(self.results, module))
-        learnt = module.data.learnt_images(provenance.learns_scored(module))
-        images = {"learnt_images": learnt, "scored_images": module.data.scored_images()}
+        learnt = module.datamodule.learnt_images(provenance.learns_scored(module))
+        images = {"learnt_images": learnt, "scored_images": module.datamodule.scored_images()}
         if any(len(old) and not old.equal(images[key]) for key, old in self._images.items()):
             self._refuse(OTHER_IMAGES)
         self._images, self._contents = images, provenance.content_hash(module, images.values())
@@ -120,8 +123,8 @@ class RunFolder(TaskCallback[TaskModule]):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint.update(self._images, settings=portable(self.settings))
-        checkpoint["learnt_before"] = self._module.data.learnt_before
-        checkpoint["repeated_images"] = self._module.data.repeated_images()
+        checkpoint["learnt_before"] = self._module.datamodule.learnt_before
+        checkpoint["repeated_images"] = self._module.datamodule.repeated_images()
         checkpoint["results"] = self.results = provenance.collect(
             self._module, self.metrics, self.settings, self._contents, time.monotonic() - self._started
         )

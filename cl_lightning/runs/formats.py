@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from cl_lightning.tasks import Scenario
 from cl_lightning.tasks.scores import Coverage
 
 CHECKPOINT, RESULTS, CONFIG = "last.ckpt", "results.json", "config.yaml"
@@ -21,7 +20,3 @@ Results = dict[str, Any]
 
 def coverage(results: Results) -> Coverage:
     return Coverage(**results["coverage"])
-
-
-def scenario(results: Results) -> Scenario:
-    return Scenario(tuple(results["classes"]), tuple(results["task_sizes"]))

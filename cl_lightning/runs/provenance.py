@@ -20,7 +20,7 @@ PACKAGES = ("cl-lightning", "torch", "lightning", "open_clip_torch", "timm", "nu
 
 def learns_scored(module: TaskModule) -> bool:
     """Whether the saved model has also learnt from the images that it was scored on, after that."""
-    is_held_out = module.data.scored_on == "held-out"
+    is_held_out = module.datamodule.scored_on == "held-out"
     return is_held_out and any(getattr(mechanism, "learns_spare_images", False) for mechanism in module.mechanisms)
 
 
@@ -28,7 +28,7 @@ def sources(module: TaskModule) -> dict[str, Any]:
     return {
         "weights": module.describe(),
         "learnt_from": module.parent and module.parent.sha256,
-        **module.data.describe(),
+        **module.datamodule.describe(),
         "learnt_scored_images": learns_scored(module),
     }
 
@@ -36,12 +36,12 @@ def sources(module: TaskModule) -> dict[str, Any]:
 def content_hash(module: TaskModule, fingerprints: Iterable[torch.Tensor]) -> str:
     """Tell apart data sets whose images have the same names. Features and the images behind them cannot be compared."""
     digest = hashlib.sha256(torch.cat([*fingerprints]).unique().numpy().astype("<i8").tobytes()).hexdigest()
-    return f"{'features' if module.data.origin else 'images'}:{digest[:16]}"
+    return f"{'features' if module.datamodule.origin else 'images'}:{digest[:16]}"
 
 
 def collect(module: TaskModule, metrics: TaskMetrics, settings: Settings, contents: str, seconds: float) -> Results:
     device, summary = module.trainer.strategy.root_device, metrics.summary()
-    coverage = module.data.coverage(sum(module.scenario.task_sizes[: len(metrics.matrix)]))
+    coverage = module.datamodule.coverage(sum(module.scenario.task_sizes[: len(metrics.matrix)]))
     results = {
         "format_version": RESULTS_VERSION,
         "classes": list(module.scenario.classes),

@@ -2,16 +2,14 @@
 
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
-
-import torch
+from typing import cast
 
 from cl_lightning.callbacks import DeepHead
 from cl_lightning.clip import ClipModule
-from cl_lightning.data import TaskDataModule
+from cl_lightning.data.datamodule import OWN_DATA
 from cl_lightning.data.sources.features import refuse_overwriting, write_features
 from cl_lightning.encoders.tower import FEATURES
 from cl_lightning.monitoring import console
@@ -27,11 +25,9 @@ from cl_lightning.runs.identity import LEARNING
 from cl_lightning.runs.launch import launched
 from cl_lightning.runs.weight_check import WeightCheck
 from cl_lightning.tasks import TaskCallback
-from cl_lightning.tasks.previous_run import Inheritance
+from cl_lightning.tasks.previous_run import PreviousRun
 from cl_lightning.utils.errors import InputError
-from cl_lightning.utils.files import claiming, file_sha256
-
-OWN_DATA = ("validation_share", "images_per_class")  # settings that were for a run's own data alone
+from cl_lightning.utils.files import claiming
 
 
 def _train(experiment: Experiment, path: Path, started: float, *checks: TaskCallback) -> tuple[formats.Results, bool]:
@@ -47,9 +43,7 @@ def _train(experiment: Experiment, path: Path, started: float, *checks: TaskCall
         logger=False if is_own_logger else chosen.logger,
         default_root_dir=chosen.default_root_dir or path,  # under SLURM, Lightning resumes any hpc_*.ckpt in it
     )
-    with launched(trainer, experiment.resolved) as ranks, folder.claimed(ranks) as checkpoint:
-        if checkpoint:
-            experiment.datamodule.follow(folder.results["provenance"], is_its_data=True)
+    with launched(trainer, experiment.resolved) as ranks, folder.claimed(ranks, experiment.follow) as checkpoint:
         trainer.fit(experiment.model, datamodule=experiment.datamodule, ckpt_path=checkpoint)
     return folder.results, trainer.is_global_zero
 
@@ -78,29 +72,12 @@ def learn(run: Path, folder: Path, run_dir: Path | None, flags: Sequence[str], w
     settings["trainer"] = {key: settings["trainer"][key] for key in LEARNING}
     settings["data"] |= dict.fromkeys((*OWN_DATA, "split_file", "class_order", "benchmark")) | {"root": str(folder)}
     experiment = Experiment("learn", settings, flags, weights)
-    data = _knowing(experiment, checkpoint, is_its_data=False)
-    experiment.model.parent = Inheritance(checkpoint["state_dict"], checkpoint["callbacks"], file_sha256(source))
-    outcome, is_shown = _train(experiment, path, started, WeightCheck(run, checkpoint["results"]))
+    experiment.follow(previous := PreviousRun("learn", source, checkpoint))
+    outcome, is_shown = _train(experiment, path, started, WeightCheck(previous))
+    data = experiment.datamodule
     if is_shown:
         print("", console.additions(outcome, data), *console.caveats(outcome, data), f"Saved in {path}", sep="\n")
     return path
-
-
-def _knowing(experiment: Experiment, checkpoint: dict[str, Any], is_its_data: bool) -> TaskDataModule:
-    """Tell the data of a model's classes, and of the images to skip: in its own data, those that its run skipped."""
-    data = experiment.datamodule
-    data.known = formats.scenario(checkpoint["results"])
-    data.learnt_before = checkpoint["learnt_before" if is_its_data else "learnt_images"]
-    data.repeats_before = checkpoint["repeated_images"]
-    data.follow(checkpoint["results"]["provenance"], is_its_data)
-    return data
-
-
-def _has_split(data: TaskDataModule, split_hash: str) -> bool:
-    with suppress(InputError):  # a fault that is not down to the run's own split comes again
-        data.setup("test")
-        return data.describe()["split_hash"] == split_hash
-    return False
 
 
 def test(run: Path, flags: Sequence[str], weights: Path | None = None) -> TaskMetrics:  # noqa: PT028
@@ -108,25 +85,19 @@ def test(run: Path, flags: Sequence[str], weights: Path | None = None) -> TaskMe
     settings, reported = checkpoint["settings"], checkpoint["results"]
     settings["trainer"] = {"precision": settings["trainer"]["precision"]}  # its hardware and loggers have no say here
     experiment = Experiment("test", settings, flags, weights)
-    data = _knowing(experiment, checkpoint, is_its_data=True)
-    if not (is_own := _has_split(data, reported["provenance"]["split_hash"])):
-        settings["data"] |= dict.fromkeys((*OWN_DATA, "selection_share"))
-        experiment = Experiment("test", settings, flags, weights)
-        data = _knowing(experiment, checkpoint, is_its_data=False)
-        data.learnt_before = torch.cat([data.learnt_before, data.repeats_before])
-        # Without a record of what was learnt, the rest of an unsplit folder may be the run's training images.
-        data.scores_unsplit_whole = bool(len(data.learnt_before)) and not any("test_share" in flag for flag in flags)
+    experiment.follow(previous := PreviousRun("test", path, checkpoint, experiment.flagged_data()))
+    data = experiment.datamodule
     if head := checkpoint.get("head"):
         cast(ClipModule, experiment.model).outputs = list(head["outputs"])
     metrics = TaskMetrics()
-    callbacks = [metrics, WeightCheck(run, reported)]
+    callbacks = [metrics, WeightCheck(previous)]
     trainer = experiment.make_trainer(callbacks, logger=False, enable_progress_bar=False)
     with launched(trainer, experiment.resolved) as ranks:
         ranks.demand_same(f"{path}", reported)
         trainer.test(experiment.model, datamodule=data, ckpt_path=path, verbose=False)
     if trainer.is_global_zero:
-        print(console.comparison(metrics, reported, data, is_own), *console.findings(data.splits.findings), sep="\n")
-        if is_own and reported["provenance"].get("learnt_scored_images"):
+        print(console.comparison(metrics, reported, data), *console.findings(data.splits.findings), sep="\n")
+        if data.is_own_data and reported["provenance"].get("learnt_scored_images"):
             print("The model has learnt from these images since, which flatters it. Pass others as --data.root.")
     return metrics
 

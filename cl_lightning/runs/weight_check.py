@@ -1,12 +1,11 @@
 """Whether a stored run had the weights and the data that a module has now."""
 
-from pathlib import Path
-
 from cl_lightning.data.sources.source import canonical
 from cl_lightning.runs.formats import Results
 from cl_lightning.runs.identity import weight_differences
 from cl_lightning.runs.provenance import sources
 from cl_lightning.tasks import TaskCallback, TaskModule
+from cl_lightning.tasks.previous_run import PreviousRun
 from cl_lightning.utils.errors import InputError, some
 
 OTHER_IMAGES = "began on other data, or its images have changed (data.root, data.split_file)"
@@ -15,11 +14,11 @@ OTHER_IMAGES = "began on other data, or its images have changed (data.root, data
 class WeightCheck(TaskCallback[TaskModule]):
     """Refuses pretrained weights other than a stored run's, before any image is encoded."""
 
-    def __init__(self, path: Path, reported: Results) -> None:
-        self.path, self.reported = path, reported
+    def __init__(self, previous: PreviousRun) -> None:
+        self.path, self.weights = previous.path.parent, previous.provenance["weights"]
 
     def on_build(self, module: TaskModule) -> None:
-        if odd := weight_differences(self.reported["provenance"]["weights"], module.describe()):
+        if odd := weight_differences(self.weights, module.describe()):
             raise InputError(f"{self.path} was trained on weights with another {some(odd)}.")
 
 

@@ -1,39 +1,35 @@
-"""What modules and mechanisms may ask of the DataModule."""
+"""What mechanisms see of the data."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Protocol
 
 from torch import Tensor
 
-from cl_lightning.tasks.samples import FeatureOrigin, Framing, Inputs, Samples, Subset
-from cl_lightning.tasks.scenario import Scenario
-from cl_lightning.tasks.scores import Coverage
+from cl_lightning.tasks.samples import FeatureOrigin, Framing, Subset
 
 
-class TaskData(Protocol):
-    """Of the training images, they see the current task's."""
+class TaskImages(Protocol):
+    def __call__(self, held_out: bool = False) -> Subset:
+        """Return the current task's training images, or those that `selection_share` holds out of them."""
 
-    scenario: Scenario
+
+@dataclass(frozen=True)
+class TaskData:
+    """The data's settings, and the current task's training images. It hands out no other images."""
+
     origin: FeatureOrigin | None
+    framing: Framing
     batch_size: int
     selection_share: float | None
-    learnt_before: Tensor
+    task_labels: Callable[[int], list[int]]  # those that have training images in a task, in order
+    task_images: TaskImages
 
-    @property
-    def scored_on(self) -> str: ...
-    @property
-    def framing(self) -> Framing: ...
-    @property
-    def screens_images(self) -> bool: ...
-    def coverage(self, classes: int) -> Coverage: ...
-    def describe(self) -> dict[str, Any]: ...
-    def load(self, prepare: Callable[[Samples], Inputs], stage: str) -> None: ...
-    def task_labels(self, task: int) -> list[int]: ...
-    def scenes(self, rows: Tensor) -> Tensor: ...
-    def class_counts(self) -> Tensor: ...
-    def class_inputs(self) -> Iterable[Tensor]: ...
-    def task_images(self, held_out: bool = False) -> Subset: ...
-    def spare_images(self) -> Subset: ...
-    def repeated_images(self) -> Tensor: ...
-    def scored_images(self) -> Tensor: ...
-    def learnt_images(self, with_scored: bool) -> Tensor: ...
+    def class_counts(self) -> Tensor:
+        """Count the training images of each class of the current task."""
+        return self.task_images().labels.unique(return_counts=True)[1]
+
+    def class_inputs(self) -> Iterator[Tensor]:
+        """Yield all training inputs of each class of the current task in turn, the same on every rank."""
+        inputs, rows, labels = self.task_images()
+        return (inputs[rows[labels == label]] for label in labels.unique())

@@ -15,7 +15,7 @@ from cl_lightning.tasks.callback import Mechanism, TaskCallback
 from cl_lightning.tasks.data import TaskData
 from cl_lightning.tasks.distributed import Ranks
 from cl_lightning.tasks.guards import FiniteGuard, HeapTrim, demand_storable
-from cl_lightning.tasks.previous_run import Inheritance, grown
+from cl_lightning.tasks.previous_run import PreviousRun, grown
 from cl_lightning.tasks.samples import Inputs, Samples
 from cl_lightning.tasks.scenario import EpochSchedule, Scenario
 from cl_lightning.utils.errors import InputError, blame
@@ -43,7 +43,8 @@ class TaskModule(LightningModule, ABC):
     task_callbacks: list[TaskCallback]
     mechanisms: list[Mechanism]  # those among them that make up the method
     ranks: Ranks
-    parent: Inheritance | None = None  # if set before a fit, only the scenario's last task runs
+    parent: PreviousRun | None = None  # the finished run to which `learn` adds the scenario's last task
+    data: TaskData
 
     def __init__(self, epochs: int, extra_epochs: int = 0) -> None:
         super().__init__()
@@ -78,8 +79,13 @@ class TaskModule(LightningModule, ABC):
         return F.cross_entropy(logits, step.whole.labels, reduction="sum")
 
     @property
-    def data(self) -> TaskData:
+    def datamodule(self) -> Any:
+        """The `TaskDataModule`. Mechanisms use `data` instead."""
         return cast(Any, self.trainer).datamodule
+
+    def follow(self, previous: PreviousRun) -> None:
+        if previous.purpose == "learn":
+            self.parent = previous
 
     @property
     def epoch(self) -> int:
@@ -124,7 +130,7 @@ class TaskModule(LightningModule, ABC):
     def _set_up(self, stage: str) -> None:
         if (precision := self.trainer.precision) != "32-true" and not precision.endswith("-mixed"):
             raise InputError(f"The trained weights are float32, so --trainer.precision cannot be {precision}.")
-        self.scenario = self.data.scenario
+        self.scenario, self.data = self.datamodule.scenario, self.datamodule.task_data()
         self.first_task = len(self.scenario) - 1 if self.parent else 0
         self.schedule = EpochSchedule(
             (self.epochs + task * self.extra_epochs) * (task >= self.first_task) for task in range(len(self.scenario))
@@ -143,17 +149,17 @@ class TaskModule(LightningModule, ABC):
             callback.on_build(self)
         if self.parent:
             self._inherit(self.parent)
-        self.data.load(self.prepare, stage)
+        self.datamodule.load(self.prepare, stage)
 
-    def _inherit(self, inheritance: Inheritance) -> None:
-        fresh, old = self.state_dict(), inheritance.weights
+    def _inherit(self, parent: PreviousRun) -> None:
+        fresh, old, states = self.state_dict(), parent.weights, parent.checkpoint["callbacks"]
         with blame("these settings do not suit the model's weights", KeyError, RuntimeError):
             self.load_state_dict({name: grown(old[name], fresh[name]) for name in fresh | old})
         for callback in self.task_callbacks:
             if callback.saved:
-                if callback.state_key not in inheritance.states:
+                if callback.state_key not in states:
                     raise InputError(f"The model was learnt without {callback.state_key}, which cannot start halfway.")
-                callback.inherit(self, inheritance.states[callback.state_key])
+                callback.inherit(self, states[callback.state_key])
 
     def _enter(self, task: int) -> None:
         self.task, self.new_labels = task, self.scenario.labels(task)

@@ -1,14 +1,40 @@
-"""What a finished model hands on to a run that adds a task to it."""
+"""A stored run that the present one builds on."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
 
 from torch import Tensor
 
+from cl_lightning.tasks.scenario import Scenario
+from cl_lightning.utils.files import file_sha256
 
-class Inheritance(NamedTuple):
-    weights: dict[str, Tensor]
-    states: dict[str, dict[str, Any]]  # of the mechanisms, by Lightning's `state_key`
-    sha256: str  # of the checkpoint
+
+@dataclass(frozen=True)
+class PreviousRun:
+    """The module and the DataModule each `follow` it, before they are set up."""
+
+    purpose: Literal["resume", "learn", "test"]
+    path: Path  # of the checkpoint
+    checkpoint: dict[str, Any]
+    overridden: frozenset[str] = frozenset()  # the data's settings that flags have set anew
+
+    @property
+    def provenance(self) -> dict[str, Any]:
+        return self.checkpoint["results"]["provenance"]
+
+    @property
+    def scenario(self) -> Scenario:
+        return Scenario(*(tuple(self.checkpoint["results"][key]) for key in ("classes", "task_sizes")))
+
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        return self.checkpoint["state_dict"]
+
+    @cached_property
+    def sha256(self) -> str:
+        return file_sha256(self.path)
 
 
 def grown(old: Tensor, fresh: Tensor) -> Tensor:

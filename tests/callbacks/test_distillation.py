@@ -86,7 +86,9 @@ def test_a_task_ends_with_its_first_best_epoch_on_held_out_images(monkeypatch):
             by_epoch.append(module.copy_weights())
             held, trained = module.data.task_images(held_out=True), module.data.task_images()
             assert (len(held.rows), len(trained.rows)) == (2 * len(module.new_labels), 3 * len(module.new_labels))
-            assert not torch.isin(module.data.splits.selection.ids, (module.data.train + module.data.scored).ids).any()
+            assert not torch.isin(
+                module.datamodule.splits.selection.ids, (module.datamodule.train + module.datamodule.scored).ids
+            ).any()
 
         def on_task_end(self, module):
             by_task.append(module.copy_weights())

@@ -68,7 +68,7 @@ def test_the_contrastive_loss_by_its_definition():
 @pytest.mark.parametrize("kind", [Er, Lucir, XDer])
 def test_the_memory_holds_its_size_of_training_images_with_their_labels(kind):
     module = toys.train_vim(Snapshot(), method := kind(size=20))
-    train = module.data.train
+    train = module.datamodule.train
     label_of = {image.open().tobytes(): label for image, label in zip(train.items, train.labels.tolist(), strict=True)}
     assert [label_of.pop(image.numpy().tobytes()) for image in method.images] == method.labels.tolist()
     assert method.exemplars == 20

@@ -48,3 +48,20 @@ def test_state_that_could_not_be_loaded_is_refused_at_once(make, features):
 def test_two_of_one_class_are_refused(features, run):
     with pytest.raises(SystemExit, match="Two mechanisms are a SparseLoss"):
         toys.fit(features, run, "--mechanisms.again=cl_lightning.callbacks.SparseLoss")
+
+
+@pytest.mark.parametrize("backbone", ["clip", "vim"])
+def test_it_is_handed_the_current_tasks_training_images_alone(backbone, features):
+    class Nosy(Mechanism):
+        sizes = []
+
+        def on_task_end(self, module):
+            inputs, rows, labels = module.data.task_images()
+            self.sizes.append(len(inputs[rows]))
+            assert labels.unique().tolist() == module.task_labels
+            with pytest.raises(IndexError):
+                inputs[rows[-1:] + 1]
+            assert not {"scored", "splits", "train"} & set(dir(module.data))
+
+    toys.train(features, Nosy(), data={"class_order": 1}) if backbone == "clip" else toys.train_vim(Nosy())
+    assert Nosy.sizes == ([40] * 3 if backbone == "clip" else [20, 20, 10])
