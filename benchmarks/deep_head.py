@@ -41,6 +41,7 @@ METHODS = {
 class Calibration(Mechanism):
     """Keeps the expected calibration error of the latest scoring, over 15 bins, in percent."""
 
+    title = ""
     saved = ("error",)
     error = 0.0
 

@@ -19,8 +19,8 @@ from jsonargparse import auto_cli
 from safetensors.torch import save_file
 from tabulate import tabulate
 
-from cl_lightning.callbacks.deep_head import TOKENS
 from cl_lightning.clip import ClipModule
+from cl_lightning.heads.deep import TOKENS
 from cl_lightning.runs import folder
 from cl_lightning.tasks import Mechanism
 

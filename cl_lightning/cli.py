@@ -43,11 +43,11 @@ def _verbs() -> Any:
 
 
 @_importing()
-def _load(model: Path, device: str | None, weights: Path | None) -> Any:
+def _load(model: Path, device: str | None, weights: list[Path]) -> Any:
     return cl_lightning.load(model, device, weights)
 
 
-def fit(configs: list[str], weights: Path | None, flags: list[str]) -> None:
+def fit(configs: list[str], weights: list[Path], flags: list[str]) -> None:
     """Learn the tasks in order. The same command again resumes.
 
     Flags override any setting: --run_dir, --seed_everything, --data.root, --data.increment, --model.epochs,
@@ -57,12 +57,12 @@ def fit(configs: list[str], weights: Path | None, flags: list[str]) -> None:
     _verbs().fit(settings, "+".join(Path(name).stem for name in configs), flags, weights)
 
 
-def test(run: Path, weights: Path | None, flags: list[str]) -> None:
+def test(run: Path, weights: list[Path], flags: list[str]) -> None:
     """Score a finished run again. With --data.root, on other images of the same classes."""
     _verbs().test(run.expanduser(), flags, weights)
 
 
-def predict(model: Path, paths: list[Path], top_k: int, format: str, device: str | None, weights: Path | None) -> None:
+def predict(model: Path, paths: list[Path], top_k: int, format: str, device: str | None, weights: list[Path]) -> None:
     """Print the likeliest class of each image, in files and below folders."""
     predictions = _load(model, device, weights).stream(paths, top_k)
     from cl_lightning.inference.listing import WRITERS
@@ -71,19 +71,19 @@ def predict(model: Path, paths: list[Path], top_k: int, format: str, device: str
     WRITERS[format](predictions, sys.stdout)
 
 
-def learn(run: Path, folder: Path, run_dir: Path | None, weights: Path | None, flags: list[str]) -> None:
+def learn(run: Path, folder: Path, run_dir: Path | None, weights: list[Path], flags: list[str]) -> None:
     """Add a folder's classes to a finished model, without its old images. It takes the flags of `fit`."""
     _verbs().learn(run.expanduser(), folder, run_dir, flags, weights)
 
 
-def export(model: Path, out: Path, container: str, weights: Path | None) -> None:
+def export(model: Path, out: Path, container: str, weights: list[Path]) -> None:
     """Write a small model for prediction."""
     _load(model, "cpu", weights).export(out, container)
     print(f"Exported to {out}")
 
 
-def encode(configs: list[str], out: Path, weights: Path | None, flags: list[str]) -> None:
-    """Write a data set's CLIP features, to train from on any machine. It takes the flags of `fit`."""
+def encode(configs: list[str], out: Path, weights: list[Path], flags: list[str]) -> None:
+    """Write a data set's features, to train from on any machine. It takes the flags of `fit`."""
     settings = config.load(configs)
     _verbs().encode(settings, out.expanduser(), flags, weights)
 
@@ -126,7 +126,11 @@ ARGUMENTS: dict[str, tuple[list[str], dict[str, Any]]] = {  # by the name of a v
     "format": (["--format"], {"choices": ["csv", "json"], "default": "csv"}),
     "container": (["--format"], {"dest": "container", "choices": ["safetensors", "onnx"], "default": "safetensors"}),
     "device": (["--device"], {"help": "such as cpu or cuda:1; an accelerator by default"}),
-    "weights": (["--weights"], {"type": Path, "metavar": "PATH", "help": "a local copy of CLIP's weights"}),
+    "weights": (
+        ["--weights"],
+        {"type": Path, "action": "append", "default": [], "metavar": "PATH",
+         "help": "a local copy of the encoder's weights; repeat it for several encoders"},
+    ),
     "out": (["--out"], {"type": Path, "required": True, "metavar": "DIR", "help": "the folder to write"}),
 }  # fmt: skip
 
@@ -169,7 +173,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     verb, values = _parse(sys.argv[1:] if arguments is None else arguments)
     _set_up_messages(is_speaker() or "flags" not in values)
     try:
-        with ending_on_signals("interrupted." + " The same command resumes." * (verb in (fit, learn, encode))):
+        with ending_on_signals(
+            "interrupted. The same command resumes." if verb in (fit, learn, encode) else "interrupted."
+        ):
             verb(**values)
             sys.stdout.flush()
     except InputError as error:

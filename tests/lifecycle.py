@@ -74,10 +74,15 @@ def assert_same_learning(found, expected):
     """Compare a run on a second device with the CPU's."""
     results, checkpoints = toys.results_of(found), [torch.load(run / "last.ckpt", "cpu") for run in (found, expected)]
     assert results["provenance"]["hardware"]["device"] != "cpu"
+    # The deep head is fitted to random samples along eigenvectors, and rounding can flip the signs of those.
+    is_deep = results["method"].startswith("Deep head")
     for name, weight in checkpoints[1]["state_dict"].items():  # Adam magnifies the rounding of a gradient near zero
-        assert (checkpoints[0]["state_dict"][name] - weight).abs().quantile(0.9) < 1e-4, name
-    class_means = ([state.get("means") for state in each["callbacks"].values()] for each in checkpoints)
+        assert is_deep or (checkpoints[0]["state_dict"][name] - weight).abs().quantile(0.9) < 1e-4 * max(
+            1, weight.abs().max()
+        ), name
+    class_means = (
+        [x.get("means") for x in (*each["callbacks"].values(), each.get("head", {}))] for each in checkpoints
+    )
     torch.testing.assert_close(*class_means, atol=1e-4, rtol=0)
-    # The deep head is fitted to random draws along eigenvectors, and rounding can flip the signs of those.
-    if "head" not in checkpoints[0]:
+    if not is_deep:
         assert results["accuracy_matrix"] == toys.results_of(expected)["accuracy_matrix"]

@@ -1,5 +1,6 @@
 """Small data sets and runs for the tests. The CLIP is tiny and random; the photographs are scikit-learn's two."""
 
+import contextlib
 import functools
 import json
 import os
@@ -8,11 +9,13 @@ import subprocess
 import sys
 import zlib
 from pathlib import Path
+from pkgutil import resolve_name
 
 import numpy as np
 import open_clip
 import torch
 import torch.nn.functional as F
+import toy_encoders
 from lightning import Trainer
 from PIL import Image
 from safetensors import safe_open
@@ -23,10 +26,13 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from cl_lightning.cli import main
 from cl_lightning.clip import ClipModule
 from cl_lightning.data import TaskDataModule
+from cl_lightning.encoders import Encoder
 from cl_lightning.finetune.augmentation import Augmentation
+from cl_lightning.frozen import FrozenModule
 from cl_lightning.monitoring.metrics import TaskMetrics
 from cl_lightning.runs import config
 from cl_lightning.tasks.loop import TRAINER_SETTINGS
+from cl_lightning.utils.errors import InputError
 from cl_lightning.vim import VimModule
 
 ROOT = Path(__file__).parents[1]
@@ -35,8 +41,6 @@ WIDTH = 16
 QUIET = TRAINER_SETTINGS | {"accelerator": "cpu", "logger": False}
 QUIET |= dict.fromkeys(("enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
 PLAIN = Augmentation(least_crop=1, flip=0, policy=None, erasing=0, mixup=0, cutmix=0, label_smoothing=0, scoring_crop=1)
-CLIP_OVERLAYS = [name for name, summary in config.bundled().items() if summary.startswith("Overlay:")]
-VIM_OVERLAYS = [name for name, summary in config.bundled().items() if summary.startswith("Overlay for Vim")]
 # Inf-SSM's authors' protocol: every augmentation, and the best epoch by held-out images.
 PROTOCOL = ["--data.selection_share=0.2", "--mechanisms.best_epoch=cl_lightning.callbacks.BestEpoch"]
 PROTOCOL += [f"--model.augmentation.{x}" for x in ("least_crop=0.5", "policy=rand-m9", "erasing=0.5", "mixup=0.8")]
@@ -49,6 +53,44 @@ class Trap:
 
     def __reduce__(self):
         return os.mkdir, ("sprung",)
+
+
+def _base_of(name):
+    """Return the first experiment that an overlay's mechanisms work on, or None for a config that names its data."""
+    with contextlib.suppress(InputError):
+        if config.load([name]).get("data"):
+            return None
+    for base in ("base/hdsd.yaml", "vim_digits.yaml"):
+        with contextlib.suppress(InputError):
+            settings = config.load([base, name])
+            module = resolve_name(settings["model"]["class_path"])
+            kinds = (resolve_name(each["class_path"]) for each in settings["mechanisms"].values() if each)
+            if all(issubclass(module, kind.backbone()) for kind in kinds):
+                return base
+    raise AssertionError(f"{name} is no experiment, and works on none")
+
+
+def settings_of(*names):
+    return config.flatten(config.load(names))
+
+
+def smaller(settings):
+    """Return the flags that suit a method to toy data."""
+    flags = {"mechanisms.hard_pairs.distance": 1.4} if "mechanisms.hard_pairs.class_path" in settings else {}
+    return flags | (
+        {"model.head.random_features": 300} if settings.get("model.head.class_path", "").endswith("RanPac") else {}
+    )
+
+
+def encoder_of(*names):
+    return config.load(names)["model"]["init_args"].get("encoder")
+
+
+# The test matrices take their methods and encoders from here, so a new config joins them by itself.
+OVERLAYS = {name: base for name in config.bundled() if (base := _base_of(name))}
+VIM_OVERLAYS = [name for name, base in OVERLAYS.items() if base == "vim_digits.yaml"]
+ENCODER_OVERLAYS = [name for name, base in OVERLAYS.items() if encoder_of(base, name) != encoder_of(base)]
+CLIP_OVERLAYS = [name for name in OVERLAYS if name not in (*VIM_OVERLAYS, *ENCODER_OVERLAYS)]
 
 
 def write_clip(folder, quick_gelu=True, seed=0, preprocess=None, **vision):
@@ -64,6 +106,29 @@ def write_clip(folder, quick_gelu=True, seed=0, preprocess=None, **vision):
     save_file(weights, folder / "open_clip_model.safetensors")
     (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config, "preprocess_cfg": preprocess or {}}))
     return f"local-dir:{folder}"
+
+
+def on_toy_encoders(overlay, folder):
+    """Return configs that run the deep head on an overlay's encoders. Each is a toy where its family has one."""
+    writers = {"open_clip": write_clip, "timm": toy_encoders.write_timm}
+
+    def toy(settings, place):
+        arguments = settings.get("init_args", settings)
+        if "encoders" in arguments:
+            parts = [toy(part, place / str(index)) for index, part in enumerate(arguments["encoders"])]
+            return settings | {"init_args": {"encoders": parts}}
+        write = writers.get(type(Encoder(arguments["model"]).weights).__module__.rpartition(".")[2])
+        small = {"model": write(place), "image_size": None} if write else {}
+        return {
+            "class_path": "cl_lightning.encoders.Encoder",
+            "init_args": arguments | small | {"precision": "float32"},
+        }
+
+    folder.mkdir(parents=True, exist_ok=True)
+    (path := folder / "toy.yaml").write_text(
+        json.dumps({"model": {"encoder": toy(encoder_of("base/hdsd.yaml", overlay), folder)}})
+    )
+    return [overlay, str(path), "deep_head.yaml"]
 
 
 @functools.cache
@@ -128,10 +193,20 @@ def train(root, *callbacks, seed=0, increment=2, data=None, trainer=None, checkp
     return module, metrics
 
 
+def train_head(root, head, *callbacks, increment=2, data=None, **model):
+    """Fit a head from Python, and return the module and its metrics."""
+    torch.manual_seed(0)
+    module, metrics = FrozenModule(head=head, **model), TaskMetrics()
+    datamodule = TaskDataModule(root, **{"increment": increment} | (data or {}))
+    Trainer(callbacks=[*callbacks, metrics], **QUIET).fit(module, datamodule=datamodule)
+    return module, metrics
+
+
 def fit_arguments(root, run, *flags, configs=()):
     """Return a command line that runs HDSD at toy size."""
     named = [part for name in ("base/hdsd.yaml", *configs) for part in ("--config", name)]
-    toy = ["--data.increment=2", "--data.batch_size=16", "--model.epochs=3", "--trainer.accelerator=cpu"]
+    toy = ["--data.increment=2", "--data.batch_size=16", "--trainer.accelerator=cpu"]
+    toy += ["--model.epochs=3"] if "model.head.class_path" not in settings_of("base/hdsd.yaml", *configs) else []
     return [str(part) for part in ("fit", *named, "--data.root", root, "--run_dir", run, *toy, *flags)]
 
 

@@ -8,7 +8,6 @@ from cl_lightning.callbacks.clip.hlm import Hlm
 from cl_lightning.callbacks.clip.prior_correction import PriorCorrection
 from cl_lightning.callbacks.clip.rapf_fusion import RapfFusion
 from cl_lightning.callbacks.clip.sparse_loss import SparseLoss
-from cl_lightning.callbacks.deep_head import DeepHead
 from cl_lightning.callbacks.finetune.best_epoch import BestEpoch
 from cl_lightning.callbacks.finetune.er import Er
 from cl_lightning.callbacks.finetune.ewc import Ewc
@@ -23,7 +22,6 @@ from cl_lightning.callbacks.vim.lwf_abc import LwfAbc
 __all__ = [
     "BestEpoch",
     "CentreLoss",
-    "DeepHead",
     "Er",
     "Ewc",
     "GaussianReplay",

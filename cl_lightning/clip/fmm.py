@@ -7,11 +7,6 @@ from torch import Tensor, nn
 from cl_lightning.kernels.matmul import linear
 
 
-def cosines(features: Tensor, text: Tensor) -> Tensor:
-    """Compare each row of `features` with each unit row of `text`."""
-    return linear(features, text) / features.norm(dim=1, keepdim=True).clamp(1e-12)
-
-
 class LowRank(nn.Module):
     """The temporary layer of the HLM: x ↦ scale · up · down · x. Ranks that a task does not use stay zero."""
 

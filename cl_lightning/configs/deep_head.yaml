@@ -1,4 +1,4 @@
-# Overlay: the deep head, on tokens from inside CLIP. It is the most accurate method here.
-extends: zero_shot.yaml
-mechanisms:
-  deep_head: {class_path: cl_lightning.callbacks.DeepHead}
+# Overlay: the deep head, on tokens from inside the encoder. It is the most accurate method here.
+extends: base/frozen.yaml
+model:
+  head: {class_path: cl_lightning.heads.DeepHead}

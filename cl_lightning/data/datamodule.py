@@ -351,6 +351,8 @@ class TaskDataModule(LightningDataModule):
 
     def train_dataloader(self) -> Iterable[Batch]:
         rows = self._rows("train", self._taught_in(self._coming_task()))
+        if not self._module.automatic_optimization:  # a closed-form head takes one step, and needs no batch
+            rows = rows[:0]
         rows = rows[torch.randperm(len(rows), generator=self._module.generator("shuffle"))]
         return self._batches(self._module.augmented(self._inputs), rows, self.batch_size)
 

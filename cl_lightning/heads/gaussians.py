@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from cl_lightning.heads.moments import merged_mean
 from cl_lightning.kernels.matmul import linear
 
 JITTER = 1e-4
@@ -31,12 +32,12 @@ def fit_gaussian(features: Tensor, shrink: bool = False) -> tuple[Tensor, Tensor
 
 
 def merge_gaussians(counts: Sequence[int], means: Sequence[Tensor], factors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """Return what `fit_gaussian` makes of several groups of rows together, from what it made of each."""
-    sizes, centres = torch.tensor(counts).double()[:, None], torch.stack([*means]).cpu().double()
-    mean, roots = (sizes * centres).sum(0) / sizes.sum(), torch.stack([*factors]).cpu().double()
-    scatter = ((sizes[..., None] - 1) * roots @ roots.mT).sum(0) + (sizes * (centres - mean)).T @ (centres - mean)
-    scatter.diagonal().add_(JITTER * (len(counts) - 1))
-    return mean.to(means[0]), torch.linalg.cholesky(scatter / (sizes.sum() - 1)).to(means[0])
+    """Return what `fit_gaussian` makes of two groups of rows together, from what it made of each."""
+    centres, roots = ([x.cpu().double() for x in each] for each in (means, factors))
+    mean, between = merged_mean(counts[0], centres[0], counts[1], centres[1])
+    scatter = between.T @ between + sum((count - 1) * root @ root.T for count, root in zip(counts, roots, strict=True))
+    scatter.diagonal().add_(JITTER)
+    return mean.to(means[0]), torch.linalg.cholesky(scatter / (sum(counts) - 1)).to(means[0])
 
 
 def draw(means: Sequence[Tensor], factors: Sequence[Tensor], labels: Tensor, generator: torch.Generator) -> Tensor:

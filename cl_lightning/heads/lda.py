@@ -25,7 +25,7 @@ class Discriminants(NamedTuple):
     noise: float  # a fresh image's squared Mahalanobis distance from its class's mean
 
 
-def _solve(root: Tensor, x: Tensor) -> Tensor:
+def solve(root: Tensor, x: Tensor) -> Tensor:
     """As `cholesky_solve`, which takes longer to copy the root than to solve."""
     return torch.linalg.solve_triangular(root.T, torch.linalg.solve_triangular(root, x, upper=False), upper=True)
 
@@ -45,11 +45,11 @@ def discriminants(moments: Moments, widths: Sequence[int], shrinkage: float) -> 
     # The trace of (Σ + ridge)⁻¹ Σ. With few images the leverage is near 1, and an estimate of all of it too rough.
     exact = torch.stack([*islice(chain.from_iterable(moments.factors), EXACT_ROWS)]).float()
     signs = torch.randint(2, (len(root), PROBES), generator=torch.Generator().manual_seed(0)) * 2.0 - 1
-    probes, solved = signs / ridge.sqrt()[:, None], _solve(root, signs * ridge.sqrt()[:, None])
+    probes, solved = signs / ridge.sqrt()[:, None], solve(root, signs * ridge.sqrt()[:, None])
     rest = (solved * (moments.times(probes) - exact.T @ (exact @ probes))).sum() / PROBES  # Hutchinson's estimate
     trace = max(0.0, (torch.linalg.solve_triangular(root, exact.T, upper=False).square().sum() + rest).item() / images)
     leverage = min(trace / max(images - len(means), 1), 0.99)
-    return Discriminants(means.mean(0), _solve(root, offsets.T), leverage, images * leverage / (1 - leverage))
+    return Discriminants(means.mean(0), solve(root, offsets.T), leverage, images * leverage / (1 - leverage))
 
 
 def reliability(scores: Tensor, counts: Tensor, noise: float) -> Tensor:

@@ -1,4 +1,4 @@
-"""All that the deep head keeps of its images: their first and second moments."""
+"""Class statistics: the first and second moments that heads and mechanisms keep in place of images."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -9,6 +9,32 @@ from torch import Tensor
 from cl_lightning.kernels.matmul import linear
 
 PANEL = 256
+
+
+def merged_mean(count: int, mean: Tensor, other_count: int, other_mean: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the mean of two groups of rows, and the row whose outer product their joint scatter has beyond theirs."""
+    total, shift = count + other_count, other_mean - mean
+    return mean + other_count / total * shift, (count * other_count / total) ** 0.5 * shift[None]
+
+
+def add_gram(panels: list[Tensor], rows: Tensor) -> list[Tensor]:
+    """Add rowsᵀ rows to a symmetric matrix in place, or start one if there are no `panels` yet.
+
+    Those are its rows, `PANEL` at a time and up to the diagonal, which halves its size and its cost.
+    """
+    stops = [min(start + PANEL, rows.shape[1]) for start in range(0, rows.shape[1], PANEL)]
+    panels, columns = panels or [torch.zeros((stop - 1) % PANEL + 1, stop) for stop in stops], rows.T.contiguous()
+    for panel, stop in zip(panels, stops, strict=True):
+        panel += linear(columns[stop - len(panel) : stop], columns[:stop])
+    return panels
+
+
+def whole_gram(panels: list[Tensor]) -> Tensor:
+    whole = torch.empty(width := panels[-1].shape[1], width)
+    for panel in panels:
+        stop = panel.shape[1]
+        whole[stop - len(panel) : stop, :stop], whole[:stop, stop - len(panel) : stop] = panel, panel.T
+    return whole
 
 
 def leading_scatter(rows: Tensor, rank: int) -> Tensor:
@@ -26,10 +52,7 @@ def leading_scatter(rows: Tensor, rank: int) -> Tensor:
 
 @dataclass
 class Moments:
-    """Each class's count, mean and leading scatter, and the sum of all classes' whole scatter about their means.
-
-    `panels` are that sum's rows, `PANEL` at a time and up to the diagonal, which halves its size and its cost.
-    """
+    """Each class's count, mean and leading scatter, and the sum of all classes' whole scatter, as `panels`."""
 
     counts: list[int] = field(default_factory=list)
     means: list[Tensor] = field(default_factory=list)
@@ -42,28 +65,16 @@ class Moments:
             count, mean = len(rows), rows.mean(0)
             stacked = spread = rows - mean
             if label < len(self.counts):
-                old, shift = self.counts[label], mean - self.means[label]
-                spread = torch.cat([spread, (old * count / (old + count)) ** 0.5 * shift[None]])
+                mean, between = merged_mean(self.counts[label], self.means[label], count, mean)
+                spread, count = torch.cat([spread, between]), self.counts[label] + count
                 stacked = torch.cat([self.factors[label].float(), spread])
-                count, mean = old + count, self.means[label] + count / (old + count) * shift
-            self._add_scatter(spread)
+            self.panels = add_gram(self.panels, spread)
             place, factor = slice(label, label + 1), leading_scatter(stacked, rank).half()
             self.counts[place], self.means[place], self.factors[place] = [count], [mean], [factor]
 
-    def _add_scatter(self, rows: Tensor) -> None:
-        stops = [min(start + PANEL, rows.shape[1]) for start in range(0, rows.shape[1], PANEL)]
-        self.panels = self.panels or [torch.zeros((stop - 1) % PANEL + 1, stop) for stop in stops]
-        columns = rows.T.contiguous()
-        for panel, stop in zip(self.panels, stops, strict=True):
-            panel += linear(columns[stop - len(panel) : stop], columns[:stop])
-
     def scatter(self) -> Tensor:
         """Return the classes' summed scatter, as a new matrix."""
-        whole = torch.empty(width := self.panels[-1].shape[1], width)
-        for panel in self.panels:
-            stop = panel.shape[1]
-            whole[stop - len(panel) : stop, :stop], whole[:stop, stop - len(panel) : stop] = panel, panel.T
-        return whole
+        return whole_gram(self.panels)
 
     def times(self, x: Tensor) -> Tensor:
         """Return `scatter() @ x`."""

@@ -15,6 +15,7 @@ from cl_lightning.data.checking import refuse_unreadable
 from cl_lightning.data.images import FileImage, PillowImage
 from cl_lightning.data.pipeline import PROBABILITIES, Encoded
 from cl_lightning.data.sources.folders import images_below, warn_of
+from cl_lightning.encoders.settings import located
 from cl_lightning.inference.stored import StoredModel
 from cl_lightning.runs.formats import CHECKPOINT, DESCRIPTION
 from cl_lightning.tasks.samples import ImageRef
@@ -54,8 +55,8 @@ def list_images(images: Images) -> list[ImageRef]:
 class Model:
     """Predicts, learns more classes, and exports. `load` makes one."""
 
-    def __init__(self, stored: StoredModel, device: torch.device) -> None:
-        self._stored, self.device = stored, device
+    def __init__(self, stored: StoredModel, device: torch.device, weights: Sequence[Path] = ()) -> None:
+        self._stored, self.device, self._weights = stored, device, weights
         self._classifier: Any = None
 
     @property
@@ -107,11 +108,9 @@ class Model:
         """Add a folder's classes, in a new run folder. This object becomes that model, and the old files stay."""
         from cl_lightning.runs import verbs  # Lightning takes a while to import
 
-        encoder = self._stored.description.get("encoder", {})
-        places = [f"--model.encoder.{key}={encoder[key]}" for key in ("model", "pretrained") if key in encoder]
         index = [f"--trainer.devices=[{self.device.index}]"] if self.device.index else []
-        flags = [f"--trainer.accelerator={self.device.type}", *index, *places, *flags]
-        run = verbs.learn(self.path, Path(folder), None if run_dir is None else Path(run_dir), flags)
+        flags = [f"--trainer.accelerator={self.device.type}", *index, *flags]
+        run = verbs.learn(self.path, Path(folder), None if run_dir is None else Path(run_dir), flags, self._weights)
         self._stored, self._classifier = StoredModel.read(run.absolute()), None
         return self
 
@@ -138,16 +137,21 @@ class Model:
                 shutil.rmtree(partial)
 
 
-def load(path: PathLike, device: str | None = None, weights: PathLike | None = None) -> Model:
+def load(path: PathLike, device: str | None = None, weights: PathLike | Sequence[PathLike] | None = None) -> Model:
     """Open a finished run or an export.
 
     Args:
         device: Such as `cpu` or `cuda:1`. By default an accelerator, if there is one.
-        weights: A local copy of CLIP's weights, as a file or a folder. Its hash must be the one that the model knows.
+        weights: A local copy of the encoder's weights, as a file or a folder, or a list with one for each encoder. Its
+            hash must be the one that the model knows.
     """
     stored = StoredModel.read(Path(path).expanduser().absolute())
-    if weights is not None:
-        stored = stored.with_weights(Path(weights))
+    copies = [
+        Path(each).expanduser().absolute()
+        for each in ([weights] if isinstance(weights, str | os.PathLike) else weights or ())
+    ]
+    if copies:
+        stored = stored.with_encoder(lambda settings: located(settings, copies))
     with blame(f"cannot use the device {device}", RuntimeError, AssertionError):
         chosen = device or torch.accelerator.current_accelerator(check_available=True) or "cpu"
-        return Model(stored, torch.empty(0, device=chosen).device)
+        return Model(stored, torch.empty(0, device=chosen).device, copies)

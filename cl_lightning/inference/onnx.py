@@ -12,6 +12,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from cl_lightning.data.pipeline import PROBABILITIES
+from cl_lightning.encoders.settings import in_float32
 from cl_lightning.encoders.tower import Tower
 from cl_lightning.inference.stored import FORMAT_VERSION, StoredModel
 from cl_lightning.utils.errors import InputError, blame
@@ -42,12 +43,12 @@ def _test_pictures(tower: Tower) -> Tensor:
 @torch.no_grad()
 def write_onnx(stored: StoredModel, folder: Path) -> None:
     """Write the graph in float32, for any number of images, and check it against PyTorch with onnxruntime."""
-    if stored.description["backbone"] != "clip":
+    if "encoder" not in stored.description:
         raise InputError(f"ONNX has no selective scan, so the Vim in {stored.path} exports as safetensors only.")
     with blame("ONNX needs `pip install 'cl-lightning[onnx]'`", ImportError):
         import onnxruntime
         import onnxscript  # noqa: F401
-    classifier = stored.with_encoder(precision="float32").classifier(torch.device("cpu"))
+    classifier = stored.with_encoder(in_float32).classifier(torch.device("cpu"))
     towers = {f"_{index + 1}" if index else "": part for index, part in enumerate(classifier.tower.parts)}
     inputs = {f"pixels{suffix}": _test_pictures(part) for suffix, part in towers.items()}
     graph, pixels = _Graph(classifier).eval(), tuple(inputs.values())

@@ -2,9 +2,9 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any
 
 import safetensors.torch
@@ -12,18 +12,12 @@ import torch
 from torch import Tensor
 
 from cl_lightning.runs.checkpoint import read_finished
-from cl_lightning.runs.formats import DESCRIPTION, TENSORS, is_export
+from cl_lightning.runs.formats import DESCRIPTION, MISFITS, TENSORS, classifier_of, is_export
+from cl_lightning.runs.upgrade import upgrade_description
 from cl_lightning.utils.errors import InputError, blame
 from cl_lightning.utils.files import check_format, read_text
 
-FORMAT_VERSION = 2  # version 1 has no `framing`, and crops
-BACKBONES = {"ClipModule": "clip", "VimModule": "vim"}
-# A file picks one of these by its key, and names no code itself. Each takes seconds to import.
-CLASSIFIERS = {
-    "clip": "cl_lightning.clip.classifier:ClipClassifier",
-    "vim": "cl_lightning.vim.classifier:VimClassifier",
-}
-MISFITS = (KeyError, TypeError, ValueError, RuntimeError, AttributeError)
+FORMAT_VERSION = 3
 
 
 def _class_names(given: object, count: int) -> list[str]:
@@ -51,20 +45,26 @@ class StoredModel:
     @classmethod
     def _from_run(cls, run: Path) -> "StoredModel":
         checkpoint = read_finished(run)[1]
-        module = checkpoint["settings"]["model"]["class_path"]
-        if not module.startswith("cl_lightning.") or not (backbone := BACKBONES.get(module.rpartition(".")[2])):
-            raise InputError(f"{run} holds a {module}. Only {' and '.join(BACKBONES)} can predict outside a run.")
+        if not (backbone := checkpoint["backbone"]):
+            module = checkpoint["settings"]["model"]["class_path"]
+            raise InputError(f"{run} holds a {module}, which declares no `backbone` to predict with outside a run.")
+        if not checkpoint["is_exportable"]:
+            raise InputError(
+                f"{run} was scored by logits that its checkpoint cannot reproduce, as when a hook replaces them. "
+                "To predict and export, write the classifier as a Head (docs/writing-a-method.md)."
+            )
         with blame(f"{run} has layers that only its own mechanisms can run", *MISFITS):
-            description, tensors = resolve_name(CLASSIFIERS[backbone]).extract(checkpoint)
+            description, tensors = classifier_of(backbone).extract(checkpoint)
         return cls(run, {"backbone": backbone, "classes": checkpoint["results"]["classes"]} | description, tensors)
 
     @classmethod
     def _from_export(cls, folder: Path) -> "StoredModel":
         with blame(f"{folder / DESCRIPTION} is damaged, or describes no model of cl-lightning", *MISFITS):
             description = json.loads(read_text(folder / DESCRIPTION))
-            check_format(folder / DESCRIPTION, description.pop("format_version"), FORMAT_VERSION)
+            check_format(folder / DESCRIPTION, version := description.pop("format_version"), FORMAT_VERSION)
             sha256, count = description.pop("tensors_sha256"), description.pop("class_count")
             description["classes"] = _class_names(description["classes"], count)
+            description = upgrade_description(description) if version < 3 else description
         with blame(f"cannot read {folder / TENSORS}", OSError):
             content = (folder / TENSORS).read_bytes()
         if hashlib.sha256(content).hexdigest() != sha256:
@@ -82,18 +82,13 @@ class StoredModel:
         text = json.dumps({"format_version": FORMAT_VERSION} | self.description | checks, indent=1)
         (folder / DESCRIPTION).write_text(text + "\n", encoding="utf-8")
 
-    def with_encoder(self, **settings: str) -> "StoredModel":
-        """Change where or how the CLIP encoder runs. Its weights' hash must still agree."""
-        return replace(self, description=self.description | {"encoder": self.description["encoder"] | settings})
-
-    def with_weights(self, copy: Path) -> "StoredModel":
-        from cl_lightning.encoders.open_clip import ClipWeights  # open_clip takes a while to import
-
+    def with_encoder(self, change: Callable[[dict[str, Any]], dict[str, Any]]) -> "StoredModel":
+        """Change where or how the encoder runs. Its weights' hash must still agree."""
         if not (encoder := self.description.get("encoder")):
             raise InputError(f"{self.path} holds all its weights, so it takes no others.")
         with blame(f"{self.path} names no encoder", *MISFITS):
-            return self.with_encoder(**ClipWeights(encoder["model"], encoder["pretrained"]).moved_to(copy))
+            return replace(self, description=self.description | {"encoder": encoder | change(encoder)})
 
     def classifier(self, device: torch.device) -> Any:
         with blame(f"cannot run the model in {self.path}", *MISFITS), torch.random.fork_rng(devices=[]):
-            return resolve_name(CLASSIFIERS[self.description["backbone"]])(self.description, self.tensors, device)
+            return classifier_of(self.description["backbone"])(self.description, self.tensors, device)

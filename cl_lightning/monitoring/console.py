@@ -142,8 +142,9 @@ class TaskProgress(TaskCallback[TaskModule], ProgressBar):
         module = self._module
         epochs = module.schedule.epochs(module.task)
         task = f"Task {module.task + 1}/{len(module.scenario)}"
-        self._bar.set_description_str(f"{task}, epoch {module.epoch}/{len(epochs)}", refresh=False)
-        self._bar.set_postfix_str(f"loss {module.losses['total'].item():.3f}", refresh=False)
+        self._bar.set_description_str(f"{task}, epoch {module.epoch}/{len(epochs)}" if module.losses else task, False)
+        if module.losses:
+            self._bar.set_postfix_str(f"loss {module.losses['total'].item():.3f}", refresh=False)
         self._bar.update()
         if self._is_enabled and module.epoch == len(epochs):
             accuracy, data = self.metrics.summary()["last"], module.datamodule

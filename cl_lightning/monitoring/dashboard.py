@@ -72,7 +72,11 @@ class Dashboard(TaskCallback[TaskModule]):
         step, every = trainer.global_step, trainer.log_every_n_steps  # type: ignore[attr-defined]
         has_stepped, self._step = step > self._step, step  # not while gradients accumulate
         self._images += batch.share * module.ranks.count
-        if has_stepped and ((step == self._first_step + 1 and module.epoch == 0) or (every and step % every == 0)):
+        if (
+            module.losses
+            and has_stepped
+            and ((step == self._first_step + 1 and module.epoch == 0) or (every and step % every == 0))
+        ):
             for name, value in module.losses.items():
                 module.show(f"loss/{name}", value)
             for number, group in enumerate(trainer.optimizers[0].param_groups):

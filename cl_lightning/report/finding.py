@@ -13,7 +13,6 @@ import yaml
 from cl_lightning.runs.config import Settings
 from cl_lightning.runs.formats import CHECKPOINT, CONFIG, CONFIG_HEADER, RESULTS, RESULTS_VERSION, coverage
 from cl_lightning.runs.identity import essence, that_matter
-from cl_lightning.runs.methods import method_of
 from cl_lightning.runs.papers import Figures, figures_for
 from cl_lightning.runs.upgrade import upgrade, upgrade_results
 from cl_lightning.tasks.scores import NAMES, Accuracies, Coverage, seen_accuracy
@@ -49,6 +48,8 @@ class Run:
     exemplars: int
     scores: dict[str, float | None]
     matrix: list[list[float | None]]
+    test_counts: list[int]
+    headline_scores: list[str]
     method: str
     paper: Figures | None
     curve: Accuracies  # the accuracy on all classes seen, after each task
@@ -68,7 +69,7 @@ def read_run(folder: Path) -> Run:
     with blame(f"{folder / RESULTS} is damaged", *faults):
         results = json.loads(read_text(folder / RESULTS))
         check_format(folder / RESULTS, results["format_version"], RESULTS_VERSION)
-        results = upgrade_results(results)
+        results = upgrade_results(results, settings)
         source, counts, sizes = results["provenance"], results["test_counts"], [*map(int, results["task_sizes"])]
         matrix = [[*map(_number, row)] for row in results["accuracy_matrix"]]
         if not sizes or [len(row) for row in matrix] != [*range(1, len(sizes) + 1)]:
@@ -80,8 +81,9 @@ def read_run(folder: Path) -> Run:
         )
         scores, curve = {key: _number(results[key]) for key in NAMES}, [seen_accuracy(row, counts) for row in matrix]
         seed, exemplars = int(source["seed"]), int(source["exemplars"])
-        method, paper = method_of(settings, results), figures_for(settings, results)
-        return Run(folder, settings, flags, unseeded, protocol, seed, exemplars, scores, matrix, method, paper, curve)
+        headline = [key for key in results["headline_scores"] if key in NAMES]
+        outcome = scores, matrix, counts, headline, str(results["method"]), figures_for(settings, results), curve
+        return Run(folder, settings, flags, unseeded, protocol, seed, exemplars, *outcome)
 
 
 def _runs_below(path: Path) -> Iterator[Path]:

@@ -1,6 +1,5 @@
 """Folds runs that differ only in seed into rows, and sorts the rows into groups that can be compared."""
 
-import json
 import logging
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -10,10 +9,8 @@ from statistics import fmean, stdev
 from typing import NamedTuple, TypeVar
 
 from cl_lightning.report.finding import Protocol, Run
-from cl_lightning.runs.formats import RESULTS
 from cl_lightning.runs.identity import differences, weight_differences
 from cl_lightning.runs.papers import Figures
-from cl_lightning.utils.files import read_text
 
 Item = TypeVar("Item")
 log = logging.getLogger(__name__)
@@ -169,8 +166,7 @@ def _rows(runs: Sequence[Run]) -> list[Row]:
 
 def _joint_row(row: Row, incremental: Run) -> Row:
     """AA weighs all tasks equally, so it is the accuracy over all images only if the tasks have equally many."""
-    counts = json.loads(read_text(incremental.path / RESULTS))["test_counts"]
-    bounds = ("last", "aa") if len({*counts} - {0}) == 1 else ("last",)
+    bounds = ("last", "aa") if len({*incremental.test_counts} - {0}) == 1 else ("last",)
     return replace(row, method=f"{row.method}, joint (upper bound)", paper=None, bounds=bounds)
 
 

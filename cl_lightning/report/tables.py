@@ -26,7 +26,7 @@ def cells(group: Group) -> list[list[str]]:
         ["Method", *(row.method for row in rows)],
         ["Seeds", *(str(len(row.runs)) for row in rows)],
     ]
-    keys = ["aa", "aia", "fm"] if group.protocol.weights["model"].startswith("Vim") else ["avg", "last", "fm"]
+    keys = rows[0].runs[0].headline_scores
     if any(row.is_joint and {*row.bounds}.isdisjoint(keys) for row in rows):
         keys = [*keys, "last"]
     for key in keys:

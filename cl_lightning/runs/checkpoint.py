@@ -13,7 +13,7 @@ from cl_lightning.runs.upgrade import upgrade_checkpoint
 from cl_lightning.utils.errors import InputError, blame
 from cl_lightning.utils.files import check_format, replacing
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
@@ -42,7 +42,8 @@ def read_checkpoint(path: Path, mmap: bool = False) -> dict[str, Any]:
     if not isinstance(checkpoint, dict) or "format_version" not in checkpoint:
         raise InputError(f"{path} is not a checkpoint of cl-lightning, or is damaged.")
     check_format(path, checkpoint["format_version"], FORMAT_VERSION)
-    upgrade_checkpoint(checkpoint, no_images=torch.empty(0, dtype=torch.long))
+    with blame(f"{path} is not a whole checkpoint of a run, since it lacks", KeyError):
+        upgrade_checkpoint(checkpoint, no_images=torch.empty(0, dtype=torch.long))
     return checkpoint
 
 

@@ -7,7 +7,7 @@ from typing import Any, get_args
 import yaml
 
 from cl_lightning.runs.formats import CONFIG_HEADER
-from cl_lightning.runs.upgrade import upgrade
+from cl_lightning.runs.upgrade import upgrade, upgrade_config
 from cl_lightning.tasks.scenario import BenchmarkName
 from cl_lightning.utils.errors import InputError, blame, some, suggest
 from cl_lightning.utils.files import read_text
@@ -59,12 +59,11 @@ def _layers(path: Path, children: tuple[Path, ...] = ()) -> Iterator[tuple[Path,
         raise InputError(f"{path} must hold `key: value` settings.")
     if odd := [key for key in ("model", "data", "trainer") if not isinstance(settings.get(key, {}), dict)]:
         raise InputError(f"{path}: `{odd[0]}` must hold `key: value` settings.")
-    if CONFIG_HEADER in text and "data" in settings:
-        settings = upgrade(settings)
-    bases = settings.pop("extends", None) or []
-    for base in bases if isinstance(bases, list) else [bases]:
-        yield from _layers(find(str(base), path.parent, but=(*children, path)), (*children, path))
-    yield path, settings
+    for layer in [upgrade(settings)] if CONFIG_HEADER in text and "data" in settings else upgrade_config(settings):
+        bases = layer.pop("extends", None) or []
+        for base in bases if isinstance(bases, list) else [bases]:
+            yield from _layers(find(str(base), path.parent, but=(*children, path)), (*children, path))
+        yield path, layer
 
 
 def merge(base: Any, overlay: Any) -> Any:
@@ -85,7 +84,14 @@ def _apply(merged: Settings, layer: Settings, name: str, last_on: Settings) -> S
 
     `last_on` keeps each mechanism's settings from when it was last on, for `true` to bring back.
     """
-    known, named = merged.get("mechanisms", {}), layer.get("mechanisms", {})
+    known = merged.get("mechanisms", {})
+    if layer.get("mechanisms", {}) is None:
+        layer["mechanisms"] = dict.fromkeys(known)
+    if keep := layer.pop("keep", None):  # these settings of the module that the layer replaces
+        before = merged.get("model", {})
+        kept = {key: value for key, value in before.get("init_args", before).items() if key in keep}
+        layer["model"] = merge(layer.get("model", {}), {"init_args": kept})
+    named = layer.get("mechanisms", {})
     if not isinstance(named, dict):
         raise InputError(f"{name}: `mechanisms` must map a name to each mechanism, or to null to switch it off.")
     last_on |= {key: value for key, value in known.items() if value}

@@ -22,11 +22,12 @@ from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
 from cl_lightning.callbacks.clip.update_overlap import UpdateOverlap
 from cl_lightning.data import TaskDataModule
-from cl_lightning.encoders.open_clip import ClipWeights
+from cl_lightning.encoders.settings import located
 from cl_lightning.runs import launch
 from cl_lightning.runs.config import Settings, flatten
 from cl_lightning.runs.config_errors import explain, refuse_nulls
 from cl_lightning.runs.folder import CheckpointIO
+from cl_lightning.runs.upgrade import upgrade_flags
 from cl_lightning.tasks import Mechanism, TaskModule
 from cl_lightning.tasks.loop import TRAINER_SETTINGS
 from cl_lightning.tasks.previous_run import PreviousRun
@@ -80,14 +81,15 @@ def _with_nulls_as_configs(flags: Sequence[str]) -> list[str]:
 class Experiment(LightningCLI):
     """Parses merged `settings` and the `flags` that override them. `resolved` is the outcome, with all defaults.
 
-    `weights` is a local copy of the encoder's weights.
+    `weights` are local copies of the encoders' weights.
     """
 
     model: TaskModule
     datamodule: TaskDataModule
 
-    def __init__(self, verb: str, settings: Settings, flags: Sequence[str] = (), weights: Path | None = None) -> None:
+    def __init__(self, verb: str, settings: Settings, flags: Sequence[str] = (), weights: Sequence[Path] = ()) -> None:
         _quieten_lightning()
+        flags = upgrade_flags(settings, flags)
         _find_own_code(settings)
         self._settings, self._flags, self._weights = settings, flags, weights
         self._configured = list(settings.get("mechanisms", {}))
@@ -151,17 +153,12 @@ class Experiment(LightningCLI):
         for key in ("root", "split_file", "class_order"):  # so that the run can be used from any folder
             if isinstance(self.config.data[key], Path):
                 self.config.data[key] = self.config.data[key].expanduser().absolute()
-        if encoder := self.config.get("model.init_args.encoder.init_args"):
-            scheme, _, folder = encoder.get("model", "").partition(":")
-            if scheme == "local-dir":
-                encoder.model = f"local-dir:{Path(folder).expanduser().absolute()}"
-            if (file := Path(encoder.get("pretrained", "")).expanduser()).is_file():
-                encoder.pretrained = str(file.absolute())
-            if self._weights:
-                for key, value in ClipWeights(encoder.model, encoder.pretrained).moved_to(self._weights).items():
-                    encoder[key] = value
+        if self.config.get("model.init_args.encoder"):
+            given = yaml.safe_load(self.parser.dump(self.config, skip_unset=False))["model"]["init_args"]["encoder"]
+            if (found := located(given, self._weights)) != given:
+                self.config = self.parser.parse_object({"model": {"init_args": {"encoder": found}}}, self.config)
         elif self._weights:
-            raise InputError("--weights is for CLIP's encoder. Vim takes its first weights as --model.pretrained.")
+            raise InputError("--weights is for `model.encoder`. Vim takes its first weights as --model.pretrained.")
 
     def instantiate_classes(self) -> None:
         self.resolved: Settings = yaml.safe_load(self.parser.dump(self.config, skip_unset=False))
@@ -194,6 +191,8 @@ class Experiment(LightningCLI):
     def make_trainer(self, callbacks: Sequence[Any], **settings: Any) -> Trainer:
         """Make the Trainer, with the mechanisms in the order of the config and then `callbacks`."""
         settings = {**self.config_init.trainer, **settings}
+        if not self.model.automatic_optimization:  # it has no gradients, and Lightning would refuse these
+            settings |= {"gradient_clip_val": None, "accumulate_grad_batches": 1}
         given = settings["plugins"] or []
         plugins = [CheckpointIO(), *(given if isinstance(given, list) else [given])]
         if not any(isinstance(each, ClusterEnvironment) for each in plugins):

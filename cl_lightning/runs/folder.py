@@ -101,7 +101,7 @@ class RunFolder(TaskCallback[TaskModule]):
         module.ranks.demand_same("images and tasks", (module.datamodule.describe()["split_hash"], module.scenario))
         if self.results:
             self._refuse(change_since(self.results, module))
-        learnt = module.datamodule.learnt_images(provenance.learns_scored(module))
+        learnt = module.datamodule.learnt_images(module.learns_scored)
         images = {"learnt_images": learnt, "scored_images": module.datamodule.scored_images()}
         if any(len(old) and not old.equal(images[key]) for key, old in self._images.items()):
             self._refuse(OTHER_IMAGES)

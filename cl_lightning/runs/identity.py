@@ -1,5 +1,7 @@
 """What makes two runs the same, as far as their settings and results tell. It imports nothing slow."""
 
+from typing import Any
+
 from cl_lightning.runs.config import Settings, flatten
 
 # The Trainer's settings that change what is learnt. The others may differ when a run resumes.
@@ -17,6 +19,13 @@ FREE = (
 ORDER = "the order of mechanisms"
 
 
+def _without_places(value: Any) -> Any:
+    """Encoders side by side are a list, whose names and files are as free as one encoder's."""
+    if not isinstance(value, list) or not all(isinstance(each, dict) for each in value):
+        return value
+    return [{key: x for key, x in flatten(each).items() if f"model.encoder.{key}" not in FREE} for each in value]
+
+
 def that_matter(settings: Settings) -> Settings:
     """Return a run's resolved settings by the names of their flags, without the Trainer's that change nothing."""
     return flatten(settings | {"trainer": {key: settings["trainer"][key] for key in LEARNING}})
@@ -25,7 +34,8 @@ def that_matter(settings: Settings) -> Settings:
 def essence(settings: Settings) -> Settings:
     """Return what must be equal in two runs for them to be the same."""
     order = [name for name, value in settings.get("mechanisms", {}).items() if value]
-    return {key: x for key, x in that_matter(settings).items() if x is not None and key not in FREE} | {ORDER: order}
+    fixed = {key: _without_places(x) for key, x in that_matter(settings).items() if x is not None and key not in FREE}
+    return fixed | {ORDER: order}
 
 
 def portable(settings: Settings) -> Settings:

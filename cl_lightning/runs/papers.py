@@ -9,7 +9,6 @@ from cl_lightning.runs import config
 from cl_lightning.runs.config import Settings
 from cl_lightning.runs.formats import Results
 from cl_lightning.runs.identity import FREE, that_matter, weight_differences
-from cl_lightning.runs.methods import method_of
 
 TASKS = ("data.base_classes", "data.increment")  # which choose among the figures
 
@@ -55,7 +54,7 @@ def figures_for(settings: Settings, results: Results) -> Figures | None:
 
     The paper's settings are those of its bundled configs, and where those leave one at its default, its `constants`.
     """
-    flags, method, (first, *later) = that_matter(settings), method_of(settings, results), results["task_sizes"]
+    flags, method, (first, *later) = that_matter(settings), results["method"], results["task_sizes"]
     tasks = f"{first}+{later[0]}" if len(set(later)) == 1 else ""
     for paper in _papers():
         data = paper["benchmarks"].get(results["provenance"]["benchmark"])

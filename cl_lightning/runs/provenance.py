@@ -11,17 +11,11 @@ import torch
 from cl_lightning.monitoring.metrics import TaskMetrics
 from cl_lightning.runs.config import Settings
 from cl_lightning.runs.formats import RESULTS_VERSION, Results
-from cl_lightning.runs.methods import method_of
 from cl_lightning.runs.papers import figures_for
 from cl_lightning.tasks import TaskModule
+from cl_lightning.tasks.titles import method_title
 
 PACKAGES = ("cl-lightning", "torch", "lightning", "open_clip_torch", "timm", "numba")
-
-
-def learns_scored(module: TaskModule) -> bool:
-    """Whether the saved model has also learnt from the images that it was scored on, after that."""
-    is_held_out = module.datamodule.scored_on == "held-out"
-    return is_held_out and any(getattr(mechanism, "learns_spare_images", False) for mechanism in module.mechanisms)
 
 
 def sources(module: TaskModule) -> dict[str, Any]:
@@ -29,7 +23,7 @@ def sources(module: TaskModule) -> dict[str, Any]:
         "weights": module.describe(),
         "learnt_from": module.parent and module.parent.sha256,
         **module.datamodule.describe(),
-        "learnt_scored_images": learns_scored(module),
+        "learnt_scored_images": module.learns_scored,
     }
 
 
@@ -49,12 +43,14 @@ def collect(module: TaskModule, metrics: TaskMetrics, settings: Settings, conten
         "test_counts": metrics.counts,
         "accuracy_matrix": metrics.matrix,
         **summary,
+        "method": method_title(module.titles()),
+        "headline_scores": list(module.headline_scores),
         "coverage": coverage._asdict(),
         "last_interval": [*ends] if (ends := coverage.interval(summary["last"])) else None,
         "provenance": {
             **sources(module),
             "content_hash": contents,
-            **{key: value for mechanism in module.mechanisms for key, value in mechanism.describe(module).items()},
+            **module.findings(),
             "seed": module.seed,
             "exemplars": sum(mechanism.exemplars for mechanism in module.mechanisms),
             "versions": {"python": platform.python_version()} | {name: version(name) for name in PACKAGES},
@@ -68,4 +64,4 @@ def collect(module: TaskModule, metrics: TaskMetrics, settings: Settings, conten
         },
     }
     figures = figures_for(settings, results)
-    return results | {"method": method_of(settings, results), "paper": figures and figures._asdict()}
+    return results | {"paper": figures and figures._asdict()}

@@ -5,13 +5,10 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import cast
 
-from cl_lightning.callbacks import DeepHead
-from cl_lightning.clip import ClipModule
 from cl_lightning.data.datamodule import OWN_DATA
 from cl_lightning.data.sources.features import refuse_overwriting, write_features
-from cl_lightning.encoders.tower import FEATURES
+from cl_lightning.frozen import EncoderModule
 from cl_lightning.monitoring import console
 from cl_lightning.monitoring.console import TaskProgress
 from cl_lightning.monitoring.dashboard import Dashboard
@@ -20,6 +17,7 @@ from cl_lightning.monitoring.metrics import Confusions, TaskMetrics
 from cl_lightning.runs import config, formats
 from cl_lightning.runs.checkpoint import read_finished
 from cl_lightning.runs.experiment import Experiment
+from cl_lightning.runs.export_check import ExportCheck
 from cl_lightning.runs.folder import RunFolder
 from cl_lightning.runs.identity import LEARNING
 from cl_lightning.runs.launch import launched
@@ -39,7 +37,7 @@ def _train(experiment: Experiment, path: Path, started: float, *checks: TaskCall
     board = Dashboard(metrics, experiment.resolved, (lambda: EventLogger(path, folder.step)) if is_own_logger else None)
     progress = [] if chosen.enable_progress_bar is False else [TaskProgress(metrics)]
     trainer = experiment.make_trainer(
-        [*checks, metrics, Confusions(), board, folder, *progress],
+        [*checks, metrics, Confusions(), ExportCheck(), board, folder, *progress],
         logger=False if is_own_logger else chosen.logger,
         default_root_dir=chosen.default_root_dir or path,  # under SLURM, Lightning resumes any hpc_*.ckpt in it
     )
@@ -48,7 +46,7 @@ def _train(experiment: Experiment, path: Path, started: float, *checks: TaskCall
     return folder.results, trainer.is_global_zero
 
 
-def fit(settings: config.Settings, name: str, flags: Sequence[str], weights: Path | None = None) -> formats.Results:
+def fit(settings: config.Settings, name: str, flags: Sequence[str], weights: Sequence[Path] = ()) -> formats.Results:
     started = time.monotonic()
     experiment = Experiment("fit", settings, flags, weights)
     data = experiment.datamodule
@@ -60,7 +58,7 @@ def fit(settings: config.Settings, name: str, flags: Sequence[str], weights: Pat
     return outcome
 
 
-def learn(run: Path, folder: Path, run_dir: Path | None, flags: Sequence[str], weights: Path | None = None) -> Path:
+def learn(run: Path, folder: Path, run_dir: Path | None, flags: Sequence[str], weights: Sequence[Path] = ()) -> Path:
     started = time.monotonic()
     source, checkpoint = read_finished(run)
     tasks = len(checkpoint["results"]["task_sizes"]) + 1
@@ -80,15 +78,13 @@ def learn(run: Path, folder: Path, run_dir: Path | None, flags: Sequence[str], w
     return path
 
 
-def test(run: Path, flags: Sequence[str], weights: Path | None = None) -> TaskMetrics:  # noqa: PT028
+def test(run: Path, flags: Sequence[str], weights: Sequence[Path] = ()) -> TaskMetrics:  # noqa: PT028
     path, checkpoint = read_finished(run)
     settings, reported = checkpoint["settings"], checkpoint["results"]
     settings["trainer"] = {"precision": settings["trainer"]["precision"]}  # its hardware and loggers have no say here
     experiment = Experiment("test", settings, flags, weights)
     experiment.follow(previous := PreviousRun("test", path, checkpoint, experiment.flagged_data()))
     data = experiment.datamodule
-    if head := checkpoint.get("head"):
-        cast(ClipModule, experiment.model).outputs = list(head["outputs"])
     metrics = TaskMetrics()
     callbacks = [metrics, WeightCheck(previous)]
     trainer = experiment.make_trainer(callbacks, logger=False, enable_progress_bar=False)
@@ -102,10 +98,10 @@ def test(run: Path, flags: Sequence[str], weights: Path | None = None) -> TaskMe
     return metrics
 
 
-def encode(settings: config.Settings, out: Path, flags: Sequence[str], weights: Path | None = None) -> None:
+def encode(settings: config.Settings, out: Path, flags: Sequence[str], weights: Sequence[Path] = ()) -> None:
     experiment = Experiment("encode", settings, flags, weights)
     module = experiment.model
-    if not isinstance(module, ClipModule):
+    if not isinstance(module, EncoderModule):
         raise InputError(f"Only a frozen encoder's features can be stored, and {type(module).__name__} has none.")
     trainer = experiment.make_trainer([], logger=False)
     with launched(trainer, experiment.resolved) as ranks, ExitStack() as stack, ranks.together():
@@ -118,15 +114,15 @@ def encode(settings: config.Settings, out: Path, flags: Sequence[str], weights: 
         if not source.train or not source.test:
             raise InputError(f"{data.root} needs both training images and images to score on.")
         module.encoder.framing = data.framing
-        origin = module.encoder.origin(module.prompts(source.classes))
-        heads = [each for each in experiment.mechanisms() if isinstance(each, DeepHead)]
-        depth = module.encoder.tower(ranks.device).depth if heads and heads[0].tokens else 0
-        outputs = heads[0].outputs_of(depth) if depth else [FEATURES]
+        origin = module.encoder.origin(module.prompts(source.classes) if module.encoder.has_text else [])
+        outputs = list(dict.fromkeys(["features", *module.outputs(layers := module.encoder.layers(ranks.device))]))
+        if all(name.endswith("features") for name in outputs):  # so that no head looks for inner tokens there
+            layers = [each._replace(depth=0) for each in layers]
         both = source.train + source.test
         table, widths = module.encoder.table(both.items, both.keys, outputs, ranks, data.screens_images)
         if ranks.rank == 0:
             splits = [source.train, source.test]
-            write_features(out, source.classes, splits, table, replace(origin, widths=widths, depth=depth))
+            write_features(out, source.classes, splits, table, replace(origin, widths=widths, layers=layers))
             print(f"Wrote the features of {len(splits[0]):,} training and {len(splits[1]):,} test images to {out}")
             for line in console.findings(found):
                 print(line)

@@ -67,7 +67,6 @@ class Mechanism(TaskCallback[Module]):
     """A part of a continual-learning method. It may add samples and loss terms to each training step."""
 
     title: str | None = None  # in reports. By default its class path, and "" for an aid that makes no other method.
-    part_of: ClassVar[tuple[str, ...]] = ()  # the titles of the methods that consist of it and others, such as HDSD
     exemplars = 0  # old images that it keeps, which a run's results state
     adds_old_classes = False  # whether its extra samples have old labels, which the cross-entropy must then cover
 

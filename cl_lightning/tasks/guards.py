@@ -22,6 +22,8 @@ class FiniteGuard(LeanCallback):
         self._seen: list[torch.Tensor] = []
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, index: int) -> None:
+        if not module.losses:  # nothing trains
+            return
         self._seen.append(module.losses["total"].detach().float())
         is_last = index + 1 == trainer.num_training_batches
         if is_last or len(self._seen) == CHECK_EVERY_STEPS:
@@ -42,7 +44,7 @@ class FiniteGuard(LeanCallback):
             with module.ranks.together():
                 raise InputError(
                     f"{what} is {value.item()} in epoch {module.epoch + 1} of task {module.task + 1}, so nothing more "
-                    "is saved. Try a lower learning rate, in another --run_dir."
+                    f"is saved.{' Try a lower learning rate, in another --run_dir.' if module.losses else ''}"
                 )
 
 

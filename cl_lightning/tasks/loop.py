@@ -43,6 +43,16 @@ def renew_optimizers(trainer: Trainer) -> None:
     trainer.strategy.setup_optimizers(trainer)
 
 
+def count_step(trainer: Trainer) -> None:
+    """Advance `global_step`, for a module that has no optimizer to do so."""
+    trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.increment_completed()
+
+
+def leave_unwrapped(strategy: Any) -> None:
+    """Keep DDP from wrapping a module with nothing to train, which it would refuse."""
+    strategy.configure_ddp = lambda: None
+
+
 def checkpoint_of(trainer: Trainer) -> dict[str, Any]:
     """Return what `save_checkpoint` would write. That waits for rank 0 even if rank 0 fails to write."""
     return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)

@@ -1,7 +1,7 @@
 """The base LightningModule, which maps tasks onto one `trainer.fit`."""
 
 from abc import ABC, abstractmethod
-from typing import Any, TypeVar, cast
+from typing import Any, ClassVar, TypeVar, cast
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +18,7 @@ from cl_lightning.tasks.guards import FiniteGuard, HeapTrim, demand_storable
 from cl_lightning.tasks.previous_run import PreviousRun, grown
 from cl_lightning.tasks.samples import Inputs, Samples
 from cl_lightning.tasks.scenario import EpochSchedule, Scenario
+from cl_lightning.utils.classes import title_of
 from cl_lightning.utils.errors import InputError, blame
 from cl_lightning.utils.plots import Drawing
 from cl_lightning.utils.seeding import stable_hash
@@ -36,6 +37,8 @@ class TaskModule(LightningModule, ABC):
         extra_epochs: How many more epochs each task gets than the one before.
     """
 
+    backbone: ClassVar[str | None] = None  # the package whose classifier predicts for it. Subclasses declare their own.
+    headline_scores: ClassVar[tuple[str, ...]] = ("avg", "last", "fm")  # in reports
     scenario: Scenario
     schedule: EpochSchedule
     new_labels: range
@@ -69,6 +72,19 @@ class TaskModule(LightningModule, ABC):
     @abstractmethod
     def describe(self) -> dict[str, str]:
         """Name the pretrained weights, for a run's provenance."""
+
+    def titles(self) -> list[str]:
+        """Name the parts of the run's method."""
+        return [title for mechanism in self.mechanisms if (title := title_of(mechanism))]
+
+    def findings(self) -> dict[str, Any]:
+        """Return entries for the provenance in `results.json`, where the data has decided how the method runs."""
+        return {key: value for mechanism in self.mechanisms for key, value in mechanism.describe(self).items()}
+
+    @property
+    def learns_scored(self) -> bool:
+        """Whether it also learns from the images that it is scored on, after that."""
+        return False
 
     def augmented(self, inputs: Inputs, *purpose: object) -> Inputs:
         """Return what `prepare` made as training sees it, in this epoch and for this purpose."""
@@ -136,6 +152,8 @@ class TaskModule(LightningModule, ABC):
             (self.epochs + task * self.extra_epochs) * (task >= self.first_task) for task in range(len(self.scenario))
         )
         loop.stop_after(self.trainer, self.schedule.total)
+        if not self.automatic_optimization:
+            loop.leave_unwrapped(self.trainer.strategy)
         self.task_callbacks = [each for each in cast(Any, self.trainer).callbacks if isinstance(each, TaskCallback)]
         self.mechanisms = [each for each in self.task_callbacks if isinstance(each, Mechanism)]
         for callback in self.task_callbacks:
@@ -148,10 +166,11 @@ class TaskModule(LightningModule, ABC):
         for callback in self.task_callbacks:
             callback.on_build(self)
         if self.parent:
-            self._inherit(self.parent)
+            self.inherit(self.parent)
         self.datamodule.load(self.prepare, stage)
 
-    def _inherit(self, parent: PreviousRun) -> None:
+    def inherit(self, parent: PreviousRun) -> None:
+        """Take a finished run's weights and states over."""
         fresh, old, states = self.state_dict(), parent.weights, parent.checkpoint["callbacks"]
         with blame("these settings do not suit the model's weights", KeyError, RuntimeError):
             self.load_state_dict({name: grown(old[name], fresh[name]) for name in fresh | old})
@@ -227,7 +246,7 @@ class TaskModule(LightningModule, ABC):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._check_states()
-        checkpoint["task"] = self.task
+        checkpoint.update(task=self.task, backbone=vars(type(self)).get("backbone"))
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._enter(checkpoint["task"])

@@ -4,7 +4,7 @@ import os
 import sys
 from importlib.machinery import PathFinder
 from pkgutil import resolve_name
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from cl_lightning.utils.errors import InputError, blame
 
@@ -22,3 +22,10 @@ def find_class(path: str, base: type[Base]) -> type[Base]:
     if not (isinstance(found, type) and issubclass(found, base)):
         raise InputError(f"{path} is not a {base.__name__}.")
     return found
+
+
+def title_of(part: Any) -> str:
+    """Return the name in reports of a head or a mechanism: the `title` that its own class declares, else its path."""
+    kind = type(part)
+    title = vars(part).get("title", vars(kind).get("title"))
+    return f"{kind.__module__}.{kind.__qualname__}" if title is None else title

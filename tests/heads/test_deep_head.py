@@ -9,13 +9,14 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LogisticRegression
 from torchmetrics.functional.classification import multiclass_calibration_error
 
-from cl_lightning.callbacks import DeepHead
 from cl_lightning.data.sources.features import read_features
+from cl_lightning.heads import DeepHead
 from cl_lightning.heads import moments as moments_module
 from cl_lightning.heads.deep_fit import fit_layer
 from cl_lightning.heads.lda import discriminants
 from cl_lightning.heads.moments import Moments, leading_scatter
 from cl_lightning.heads.simulation import simulate
+from cl_lightning.tasks.samples import KINDS, Layers
 from cl_lightning.utils.errors import InputError
 
 
@@ -158,24 +159,29 @@ def test_images_that_are_all_alike_give_even_odds(count):
 def test_neither_order_nor_tasks_change_the_head(features):
     inputs, found = read_features(features).test.features(), []
     for increment, order in ((6, "natural"), (1, 3), (4, 5)):
-        module, _ = toys.train(features, DeepHead(), increment=increment, epochs=1, data={"class_order": order})
+        module, _ = toys.train_head(features, DeepHead(), increment=increment, data={"class_order": order})
         by_name = sorted(range(6), key=module.scenario.classes.__getitem__)
-        found.append(module.head.logits(inputs).softmax(1)[:, by_name])
+        found.append(module.head(inputs).softmax(1)[:, by_name])
     torch.testing.assert_close(found[1:], [found[0]] * 2, atol=5e-3, rtol=0)
 
 
 def test_its_state_does_not_grow_with_the_images(tmp_path):
     def size(images):
-        toys.train(toys.write_features(tmp_path / str(images), train=images), head := DeepHead(rank=4), epochs=1)
-        return sum(x.numel() for key in ("means", "factors", "panels") for x in head.state_dict()[key])
+        toys.train_head(toys.write_features(tmp_path / str(images), train=images), head := DeepHead(rank=4))
+        return sum(x.numel() for key in ("means", "factors", "panels") for x in head.statistics()[key])
 
     assert size(10) == size(100) == 6 * 5 * toys.WIDTH + toys.WIDTH**2
 
 
 def test_the_blocks_are_stretched_to_the_tower():
     head = DeepHead(["class_12", "mean_8", "mean_7", "centre_1"])
-    assert head.outputs_of(24) == ["features", "class_24", "mean_16", "mean_14", "centre_2"]
-    assert head.outputs_of(3) == ["features", "class_3", "mean_2", "centre_1"]
-    assert head.outputs_of(0) == ["features"]
+    assert head.outputs([Layers("", 24, KINDS)]) == ["features", "class_24", "mean_16", "mean_14", "centre_2"]
+    assert head.outputs([Layers("", 3, KINDS)]) == ["features", "class_3", "mean_2", "centre_1"]
+    assert head.outputs([Layers("", 0, ()), Layers("2.", 4, ("mean",))]) == [
+        "features",
+        "2.features",
+        "2.mean_3",
+        "2.mean_2",
+    ]
     with pytest.raises(InputError, match="not 'class_13', 'patches_2'"):
         DeepHead(["class_13", "patches_2"])

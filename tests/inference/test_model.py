@@ -256,12 +256,12 @@ def test_features_with_inner_tokens_give_the_images_head(runs, toy_clip):
     flags = [f"--data.root={runs / 'train'}", f"--model.encoder.model={toy_clip}", "--trainer.accelerator=cpu"]
     main(["encode", "--config", "folder.yaml", "--out=features", *flags])
     main(["encode", "--config", "base/hdsd.yaml", "--out=final", *flags])
-    chosen = ("--mechanisms.deep_head.tokens=[mean_8]", "--mechanisms.deep_head.learn_held_out=false")
+    chosen = ("--model.head.tokens=[mean_8]", "--model.learn_held_out=false")
     reported = toys.fit_folder(runs / "train", "a", toy_clip, *chosen)
     toys.fit_folder("features", "b", toy_clip, *chosen)
     torch.testing.assert_close(*(StoredModel.read(Path(run)).tensors for run in "ab"))
     assert verbs.test(Path("a"), ["--data.root=features"]).matrix == reported["accuracy_matrix"]
-    with pytest.raises(SystemExit, match=r"reads CLIP's 'mean_2', which .*final lacks"):
+    with pytest.raises(SystemExit, match=r"reads the encoder's 'mean_2', which .*final lacks"):
         main(["test", "a", "--data.root=final"])
     toys.fit_folder("final", "c", toy_clip)
     assert StoredModel.read(Path("c")).description["outputs"] == {"features": toys.WIDTH}

@@ -46,7 +46,7 @@ MISTAKES = {
     "--config digits --config inf_ssm": "an overlay for another backbone?",
     "--config vim_digits --config deep_head": "VimModule has no setting model.alphas",
     "--config vim_digits --mechanisms.head DeepHead": "DeepHead works on a ClipModule, not a VimModule",
-    f"{PHOTOS} --mechanisms.ewc Ewc": "Ewc works on a VimModule, not a ClipModule",
+    f"{PHOTOS} --mechanisms.ewc Ewc": "Ewc works on a FineTuneModule, not a ClipModule",
 }
 
 

@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 import toys
 import yaml
 from safetensors.torch import load_file
@@ -13,7 +14,7 @@ from cl_lightning.runs.experiment import Experiment
 from cl_lightning.utils.errors import InputError
 
 OVERLAYS = toys.CLIP_OVERLAYS
-EXPERIMENTS = [name for name in config.bundled() if name not in (*OVERLAYS, *toys.VIM_OVERLAYS, "folder.yaml")]
+EXPERIMENTS = [name for name in config.bundled() if name not in (*toys.OVERLAYS, "folder.yaml")]
 
 
 def resolve(*names, flags=()):
@@ -93,10 +94,21 @@ def test_the_vim_configs_have_the_authors_protocol_also_on_top_of_a_baseline(dat
 @pytest.mark.parametrize("name", OVERLAYS)
 def test_every_overlay_runs_and_changes_what_is_learnt(name, features, tmp_path):
     toys.fit(features, tmp_path / "plain")
-    toys.fit(features, tmp_path / "overlaid", configs=[name])
-    plain, overlaid = (toys.weights_of(tmp_path / run)["fmm.general"] for run in ("plain", "overlaid"))
+    flags = [f"--{key}={value}" for key, value in toys.smaller(toys.settings_of("base/hdsd", name)).items()]
+    toys.fit(features, tmp_path / "overlaid", *flags, configs=[name])
+    plain, overlaid = (
+        torch.cat([x.flatten() for x in toys.weights_of(tmp_path / run).values()]) for run in ("plain", "overlaid")
+    )
     assert overlaid.isfinite().all()
     assert not overlaid.equal(plain)
+
+
+def test_a_head_and_an_encoder_combine_in_either_order_and_keep_the_experiments_prompt():
+    settings = resolve("digits", "simplecil", "dinov2_s")
+    assert settings == resolve("digits", "dinov2_s", "simplecil")
+    assert (settings["model.prompt"], settings["model.encoder.image_size"]) == ("digit {name}", 224)
+    assert resolve("digits", "deep_head")["model.encoder.image_size"] == 64
+    assert resolve("folder", "ranpac")["model.learn_held_out"]
 
 
 def test_zero_shot_is_the_nearest_prompt(features, run):

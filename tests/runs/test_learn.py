@@ -26,7 +26,8 @@ def learn(run, root, out, *flags):
 
 
 def state_of(run, mechanism):
-    return read_checkpoint(Path(run, "last.ckpt"))["callbacks"][mechanism]
+    checkpoint = read_checkpoint(Path(run, "last.ckpt"))
+    return checkpoint["head"] if mechanism == "DeepHead" else checkpoint["callbacks"][mechanism]
 
 
 @pytest.fixture
@@ -120,14 +121,14 @@ def test_test_images_of_old_classes_are_scored(photos, toy_clip):
     assert verbs.test(Path("both"), []).matrix[-1] == results["accuracy_matrix"][-1]
 
 
-@pytest.mark.parametrize("overlay", [(), ("rapf",), ("deep_head",)])
+@pytest.mark.parametrize("overlay", [(), ("rapf",), ("deep_head",), ("simplecil",), ("ranpac",)])
 def test_a_clip_model_keeps_its_old_classes_and_gains_the_new(tmp_path, run, overlay):
     toys.write_features(tmp_path / "all", NAMES, train=60)
     toys.cut_features(tmp_path / "all", tmp_path / "first", range(6))
     toys.cut_features(tmp_path / "all", tmp_path / "second", range(6, 10))
-    flags = ("--model.epochs=6", "--model.lr=0.02", "--mechanisms.replay.samples=400")[
-        : 2 + ("deep_head" not in overlay)
-    ]
+    flags = ["--model.epochs=6", "--model.lr=0.02", "--mechanisms.replay.samples=400"]
+    if "model.head.class_path" in (given := toys.settings_of("base/hdsd", *overlay)):
+        flags = [f"--{key}={value}" for key, value in toys.smaller(given).items()]
     whole = toys.fit("all", tmp_path / "whole", *flags, configs=overlay)
     toys.fit("first", run, *flags, configs=overlay)
     learn(run, "second", "more")
@@ -167,7 +168,7 @@ def test_every_vim_method_learns_new_and_known_classes(overlay, run):
     assert cl_lightning.load("most").probabilities("new").shape == (10, 11)
 
 
-def test_springs_keep_their_places_as_the_head_grows(run):
+def test_importances_keep_their_places_as_the_head_grows(run):
     toys.fit_vim(run, configs=["mas"])
     learn(run, toys.write_images(Path("new"), ["ant", "bee"], 3), "more", "--model.lr=0", "--model.warmup_lr=0")
     old, new = (state_of(each, "Mas")["importance"] for each in (run, "more"))
@@ -214,7 +215,9 @@ def test_what_cannot_be_learnt_is_refused_and_leaves_nothing(photos, toy_clip, f
         (("half", "nowhere", "new"), "nowhere is not a folder"),
         (("half", "upper", "new"), "'cat' and 'CAT' as the same text"),
         (("half", "second", "new", f"--model.encoder.model={elsewhere}"), "weights with another 'sha256'"),
-        (("half", "second", "new", "--mechanisms.x=cl_lightning.callbacks.GaussianReplay"), "cannot start halfway"),
+        (("half", "second", "new", "--model.head=cl_lightning.heads.SimpleCil"), "cannot start halfway"),
+        (("half", "second", "new", "--mechanisms.x=cl_lightning.callbacks.PriorCorrection"), "FrozenModule has none"),
+        (("vim", "second", "new", "--mechanisms.x=cl_lightning.callbacks.Ewc"), "cannot start halfway"),
         (("vim", "upper", "new"), "Add images of a second class"),
     ]:
         with pytest.raises(SystemExit, match=message):

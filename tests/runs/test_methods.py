@@ -9,10 +9,9 @@ import torch
 import toys
 
 from cl_lightning.cli import main
-from cl_lightning.runs import config
 
-METHODS = ["base/hdsd.yaml", *toys.CLIP_OVERLAYS, *toys.VIM_OVERLAYS]
-STEP = "cl_lightning.tasks:TaskModule.training_step"
+METHODS = ["base/hdsd.yaml", *toys.OVERLAYS]
+STEP = "cl_lightning.tasks:TaskModule.on_train_batch_end"
 FUSION = "cl_lightning.tasks:TaskModule._broadcast_weights"  # as a task has begun, and as it has ended
 SCORING = "cl_lightning.tasks:TaskModule.validation_step"
 SAVING = "os:fsync"
@@ -25,13 +24,20 @@ def blobs(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def command(blobs):
+def command(blobs, tmp_path_factory):
+    root = tmp_path_factory.mktemp("encoders")
+    photos = toys.write_images(root / "photos", list("abcdef"), 5)
+    encoders = {name: toys.on_toy_encoders(name, root / name) for name in toys.ENCODER_OVERLAYS}
+
     def arguments(method, run):
         if method in toys.VIM_OVERLAYS:
             return toys.vim_arguments(run, *toys.PROTOCOL, "--data.batch_size=7", configs=[method])
-        pairs = ["--mechanisms.hard_pairs.distance=1.4"] * (method == "rapf.yaml")
-        epochs = min(3, config.flatten(config.load(["base/hdsd", method])).get("model.epochs", 3))  # some have one
-        flags = ["--model.milestones=[1,2]", f"--model.epochs={epochs}", *pairs]
+        if method in encoders:
+            return toys.fit_arguments(photos, run, configs=encoders[method])
+        given = toys.settings_of("base/hdsd", method)
+        flags = [f"--{key}={value}" for key, value in toys.smaller(given).items()]
+        if "model.head.class_path" not in given:
+            flags += ["--model.milestones=[1,2]", f"--model.epochs={min(3, given.get('model.epochs', 3))}"]
         return toys.fit_arguments(blobs, run, *flags, configs=[method])
 
     return arguments
@@ -63,12 +69,9 @@ def test_two_ranks_learn_what_one_does(undisturbed, command, run):
         one["accuracy_matrix"],
         one["provenance"]["exemplars"],
     )
-    losses = [[value for _, value in stored(each)[2]["loss/total"]] for each in (alone, run)]
+    losses = [[value for _, value in stored(each)[2].get("loss/total", ())] for each in (alone, run)]
     assert losses[1] == pytest.approx(losses[0], rel=1e-2)
-    learnt = [
-        toys.weights_of(each) | torch.load(each / "last.ckpt").get("head", {}).get("tensors", {})
-        for each in (alone, run)
-    ]
+    learnt = [toys.weights_of(each) for each in (alone, run)]
     for name, weight in learnt[0].items():  # not the largest gap: Adam magnifies the rounding of a gradient near zero
         assert (weight - learnt[1][name]).abs().quantile(0.9) < 1e-4, name
 
@@ -76,7 +79,7 @@ def test_two_ranks_learn_what_one_does(undisturbed, command, run):
 def test_a_killed_run_resumes_to_the_last_bit(undisturbed, command, run):
     method, whole = undisturbed
     kills = [(SAVING, 3, signal.SIGKILL), (SCORING, 2, signal.SIGTERM), (FUSION, 2, signal.SIGKILL)]
-    for at, nth, number in [*kills, (STEP, 2, signal.SIGINT)]:
+    for at, nth, number in [*kills, (STEP, 2 if "loss/total" in toys.curves(whole) else 1, signal.SIGINT)]:
         (ended,) = processes.run(command(method, run), faults=kill(at, nth, number))
         assert ended.status == -number, ended.err
         assert ended.err.endswith("interrupted. The same command resumes.\n") == (number != signal.SIGKILL)

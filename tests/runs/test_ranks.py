@@ -71,7 +71,7 @@ def test_torchrun_joins_two_nodes_that_share_the_encoding_but_no_cache(photos, t
     assert [re.findall(r"Encoding: 100%.*?/(\d+)", log)[-1] for log in logs] == ["10", "10"]
     processes.succeed([*arguments(alone := tmp_path / "alone"), f"--model.encoder.model={toy_clip}"])
     assert toys.results_of(run)["provenance"]["hardware"]["ranks"] == 2
-    torch.testing.assert_close(*(torch.load(each / "last.ckpt")["head"]["tensors"] for each in (run, alone)))
+    torch.testing.assert_close(*(toys.weights_of(each) for each in (run, alone)))
 
 
 @pytest.mark.parametrize(("number", "statuses"), [(signal.SIGKILL, [-9]), (signal.SIGTERM, [143, -15])])

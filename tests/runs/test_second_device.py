@@ -14,7 +14,6 @@ from safetensors.torch import load_file
 import cl_lightning
 from cl_lightning.data.classes import Benchmark
 from cl_lightning.runs import config, verbs
-from cl_lightning.utils.errors import InputError
 
 NAMES = ["ant", "bee", "cat", "dog", "eel", "fox"]
 TOY_VIM = {"pretrained": "null", "width": 8, "depth": 1, "patch_size": 4, "image_size": 8, "states": 4}
@@ -23,15 +22,13 @@ TOY_VIM |= {"lr": 0.01, "lr_scale": 1, "warmup_epochs": 0}
 
 def bundled_methods():
     """Return each overlay after a base, and one experiment for each combination of a module and mechanisms."""
-    overlays, experiments = {}, {}
-    for name in config.bundled():
-        try:
-            settings = config.flatten(config.load([name]))
-        except InputError:  # it names no model
-            overlays[name] = ["vim_digits.yaml" if name in toys.VIM_OVERLAYS else "base/hdsd.yaml", name]
-        else:
-            experiments.setdefault(frozenset(x for key, x in settings.items() if key.endswith("class_path")), name)
-    return overlays | {name: [name] for name in [*experiments.values(), "folder.yaml"]}
+    experiments = {}
+    for name in (name for name in config.bundled() if name not in toys.OVERLAYS):
+        settings = toys.settings_of(name)
+        experiments.setdefault(frozenset(x for key, x in settings.items() if key.endswith("class_path")), name)
+    return {name: [base, name] for name, base in toys.OVERLAYS.items()} | {
+        name: [name] for name in experiments.values()
+    }
 
 
 METHODS = bundled_methods()
@@ -53,15 +50,19 @@ def photos(tmp_path_factory):
 
 def toy_settings(configs, root, clip):
     """Return the arguments of `fit`, for three tasks of at most two epochs. A config's one task stays one."""
-    given = config.flatten(config.load(configs))
+    is_encoder = configs[-1] in toys.ENCODER_OVERLAYS
+    configs = [configs[0], *toys.on_toy_encoders(configs[-1], Path("toys").absolute())] if is_encoder else configs
+    given = toys.settings_of(*configs)
     flags = {"data.root": root, "data.benchmark": "null", "data.batch_size": 6}
     flags |= {"data.increment": 2, "data.base_classes": 0} if given.get("data.increment", 2) else {}
-    flags["model.epochs"] = min(2, given.get("model.epochs", 2))
+    if "model.head.class_path" not in given:
+        flags["model.epochs"] = min(2, given.get("model.epochs", 2))
     if given["model.class_path"].endswith("VimModule"):
         flags |= {f"model.{key}": value for key, value in TOY_VIM.items()}
         flags |= {"data.selection_share": 0.2} if given.get("data.selection_share") else {}
-    else:
-        flags |= {"model.encoder.model": clip, "model.encoder.precision": "float32", "model.extra_epochs": 0}
+    elif not is_encoder:
+        flags |= {"model.encoder.model": clip, "model.encoder.precision": "float32"} | toys.smaller(given)
+        flags |= {"model.extra_epochs": 0} if "model.extra_epochs" in given else {}
         flags |= {"mechanisms.replay.samples": 40} if "mechanisms.replay.class_path" in given else {}
         flags |= {"mechanisms.hard_pairs.distance": 2} if "mechanisms.hard_pairs.class_path" in given else {}
     return [*(f"--config={name}" for name in configs), *(f"--{key}={value}" for key, value in flags.items())]

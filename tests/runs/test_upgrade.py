@@ -8,12 +8,13 @@ import toys
 import yaml
 
 from cl_lightning.cli import main
-from cl_lightning.runs import upgrade
+from cl_lightning.runs import config, upgrade
 from cl_lightning.runs.checkpoint import read_checkpoint
 from cl_lightning.runs.config import flatten
 from cl_lightning.runs.experiment import Experiment
 
 STORED = Path(__file__).parent / "stored"
+OLD_METHODS = "deep_head rapf zero_shot no_gfm no_hlm seq er lucir xder ewc si mas lwf_abc inf_ssm_plus"
 
 
 @pytest.mark.parametrize("version", sorted(path.name for path in STORED.iterdir()))
@@ -50,3 +51,27 @@ def test_a_run_resumes_when_a_users_class_has_gained_an_argument(features, run, 
         shutil.rmtree("__pycache__", ignore_errors=True)
         assert toys.python(*command).returncode == 0
     assert "other settings of 'mechanisms.own.b'" in toys.python(*command, "--mechanisms.own.b=3").stderr
+
+
+def test_the_deep_heads_settings_as_a_mechanism_are_the_heads():
+    def resolved(text="", flags=()):
+        Path("own.yaml").write_text(text)
+        return flatten(Experiment("fit", config.load(["digits", "deep_head", "own.yaml"]), flags).resolved)
+
+    today = resolved("model: {head: {rank: 3}, learn_held_out: true}")
+    assert resolved("{model: {epochs: 2}, mechanisms: {deep_head: {rank: 3, learn_held_out: true}}}") == today
+    flags = ["--mechanisms.deep_head.rank", "3", "--model.lr", "1", "--mechanisms.deep_head.learn_held_out=true"]
+    assert resolved(flags=flags) == today
+    old = "mechanisms: {h: {class_path: cl_lightning.callbacks.DeepHead, init_args: {rank: 3, learn_held_out: true}}}"
+    assert resolved(old) == today
+    assert resolved("mechanisms: {deep_head: null}")["model.head"] is None
+
+
+@pytest.mark.parametrize("name", [f"{name}.yaml" for name in OLD_METHODS.split()])
+def test_results_without_a_title_get_the_one_that_a_run_records(name, features, run):
+    is_vim = name in toys.VIM_OVERLAYS
+    results = (
+        toys.fit_vim(run, "--model.epochs=1", configs=[name]) if is_vim else toys.fit(features, run, configs=[name])
+    )
+    old = {key: value for key, value in results.items() if key not in ("method", "headline_scores")}
+    assert upgrade.upgrade_results(old, yaml.safe_load((run / "config.yaml").read_text())) == results

@@ -24,6 +24,7 @@ class CentreLoss(Mechanism[ClipModule]):
         xi: ξ, its own factor.
     """
 
+    title = "centre loss"
     saved = ("means",)
     means = torch.empty(0)
 

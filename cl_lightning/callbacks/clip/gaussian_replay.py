@@ -27,6 +27,7 @@ class GaussianReplay(Mechanism[ClipModule]):
             for ImageNet-R, whose classes have fewer images than the features have dimensions.
     """
 
+    title = "replay"
     saved = ("means", "factors", "counts")
 
     def __init__(self, samples: PositiveInt = 8000, run_length: PositiveInt = 1, shrink: bool = False) -> None:

@@ -32,6 +32,7 @@ class GfmFusion(Fusion):
         quantile: q. The weights that changed more than this share of all weights go back to their old values.
     """
 
+    title = "GFM"
     charts = {"GFM: threshold τ": "gfm/tau", "GFM: shares kept": "gfm/.*_kept"}
 
     def __init__(self, offset: ClosedUnitInterval = 0.6, quantile: ClosedUnitInterval = 1.0) -> None:

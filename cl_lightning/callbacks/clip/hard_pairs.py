@@ -31,6 +31,8 @@ class HardPairs(Mechanism[ClipModule]):
         margin: The hinge's margin, in cosine.
     """
 
+    title = "hard pairs"
+
     def __init__(
         self, distance: NonNegativeFloat = 0.55, samples: PositiveInt = 40, margin: NonNegativeFloat = 0.1
     ) -> None:

@@ -64,6 +64,7 @@ class Hlm(Mechanism[ClipModule]):
             paper, which leaves a large base task no more room than the others.
     """
 
+    title = "HLM"
     saved = ("components",)
 
     def __init__(self, base: float = 1.2, classes_per_rank: PositiveInt | None = 10) -> None:

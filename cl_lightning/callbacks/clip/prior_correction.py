@@ -20,6 +20,8 @@ class PriorCorrection(Mechanism[TaskModule]):
     drop out of the loss.
     """
 
+    title = ""
+
     def on_epoch_begin(self, module: TaskModule) -> None:
         replay = module.mechanism(GaussianReplay)
         images = module.data.task_images().labels.bincount(minlength=module.new_labels.stop)

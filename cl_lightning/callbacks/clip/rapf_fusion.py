@@ -22,6 +22,8 @@ class RapfFusion(Fusion):
         offset: The least share of an entry's change that is kept.
     """
 
+    title = "fusion"
+
     def __init__(self, offset: ClosedUnitInterval = 0.6) -> None:
         self.offset = float(offset)
 

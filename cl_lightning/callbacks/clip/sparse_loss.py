@@ -20,6 +20,8 @@ class SparseLoss(Mechanism[ClipModule]):
         beta: β, its own factor.
     """
 
+    title = "sparse loss"
+
     def __init__(self, weight: NonNegativeFloat = 0.01, beta: NonNegativeFloat = 5e-4) -> None:
         self.weight, self.beta = float(weight), float(beta)
 

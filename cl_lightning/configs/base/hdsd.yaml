@@ -3,8 +3,8 @@ model:
   class_path: cl_lightning.clip.ClipModule
   init_args:
     encoder:
-      class_path: cl_lightning.clip.ClipEncoder
-      init_args: {model: ViT-B-16-quickgelu, pretrained: openai}
+      class_path: cl_lightning.encoders.Encoder
+      init_args: {model: ViT-B-16-quickgelu}
 mechanisms:
   replay: {class_path: cl_lightning.callbacks.GaussianReplay}
   prior: {class_path: cl_lightning.callbacks.PriorCorrection}

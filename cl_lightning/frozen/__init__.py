@@ -1,0 +1,5 @@
+"""The modules on a frozen encoder's cached outputs."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,2 @@
+from .base import EncoderModule as EncoderModule
+from .module import FrozenModule as FrozenModule

@@ -1,0 +1,94 @@
+"""RanPAC (McDonnell et al., arXiv 2307.02251), without its adaptation of the encoder on the first task."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from jsonargparse.typing import PositiveFloat, PositiveInt
+from torch import Tensor
+
+from cl_lightning.heads.head import Head, Task
+from cl_lightning.heads.lda import solve
+from cl_lightning.heads.moments import add_gram, whole_gram
+from cl_lightning.kernels.matmul import linear
+
+RIDGES = 10 ** torch.arange(-8, 9, dtype=torch.float64)
+FIT_SHARE = 0.8  # of the images that choose λ. The others are held out.
+MOST_IMAGES = 5000  # that choose λ, since its time grows with their cube
+LEAST_IMAGES = 100  # below which a later task keeps the λ of the one before
+ROWS_AT_ONCE = 1024
+
+
+def held_out_errors(phi: Tensor, targets: Tensor, fitted: int, ridges: Tensor) -> Tensor:
+    """Fit ridge regression on the first `fitted` rows with each λ, and return its squared error on the others.
+
+    One eigendecomposition of those rows' kernel matrix serves every λ.
+    """
+    phi, targets = phi.double(), targets.double()
+    kernel = phi @ phi[:fitted].T
+    values, vectors = torch.linalg.eigh(kernel[:fitted])
+    across, rotated = kernel[fitted:] @ vectors, vectors.T @ targets[:fitted]
+    errors = (across @ (rotated / (values.clamp(min=0)[:, None] + ridge)) - targets[fitted:] for ridge in ridges)
+    return torch.stack([error.square().sum() for error in errors])
+
+
+class RanPac(Head):
+    """Ridge regression on random features φ = ReLU(R f): (G + λI) W = Q, with G = Σ φφᵀ and Q = Σ φyᵀ over all tasks.
+
+    Args:
+        random_features: The length of φ. G takes twice its square in bytes.
+        ridge: λ. With null, each task chooses it from 10⁻⁸ to 10⁸ on a held-out fifth of its own training images.
+        scale: What the scores are multiplied by. It changes the probabilities, and no prediction.
+    """
+
+    title = "RanPAC"
+    saved = ("gram", "sums", "ridges")
+    projection: Tensor
+    weight: Tensor
+
+    def __init__(
+        self, random_features: PositiveInt = 10_000, ridge: PositiveFloat | None = None, scale: PositiveFloat = 10.0
+    ) -> None:
+        super().__init__()
+        self.random_features, self.ridge, self.scale = int(random_features), ridge, float(scale)
+        self.gram: list[Tensor] = []  # G's lower half
+        self.sums = torch.zeros(0, self.random_features)  # Qᵀ
+        self.ridges: list[float] = []  # each task's λ
+
+    def build(self, classes: int, width: int) -> None:
+        self.register_buffer("projection", torch.zeros(self.random_features, width))
+        self.register_buffer("weight", torch.zeros(classes, self.random_features))
+
+    def _phi(self, features: Tensor) -> Tensor:
+        return linear(features, self.projection).relu()
+
+    def _chosen_ridge(self, task: Task, generator: torch.Generator) -> float:
+        """λ governs all classes, so a few added images do not choose it anew. Whole scenes are held out."""
+        rows = torch.randperm(len(task.labels), generator=generator)[:MOST_IMAGES]
+        if self.ridges and len(rows) < LEAST_IMAGES:
+            return self.ridges[-1]
+        scenes = task.scenes[rows].unique(return_inverse=True)[1]
+        rows = rows[torch.randperm(len(rows), generator=generator)[scenes].argsort(stable=True)]
+        targets = F.one_hot(task.labels[rows].unique(return_inverse=True)[1])
+        errors = held_out_errors(self._phi(task.features[rows]), targets, int(FIT_SHARE * len(rows)), RIDGES)
+        return RIDGES[errors.argmin()].item()
+
+    def fit(self, task: Task) -> None:
+        generator = torch.Generator().manual_seed(task.seed + len(self.ridges))
+        if not self.ridges:
+            self.projection.normal_(generator=generator)
+        self.sums = F.pad(self.sums, (0, 0, 0, len(task.classes) - len(self.sums)))
+        for features, labels in zip(task.features.split(ROWS_AT_ONCE), task.labels.split(ROWS_AT_ONCE), strict=True):
+            self.gram = add_gram(self.gram, phi := self._phi(features))
+            self.sums.index_add_(0, labels, phi)
+        ridge, matrix = float(self.ridge or self._chosen_ridge(task, generator)), whole_gram(self.gram)
+        # G is summed in float32, and a smaller λ would be lost in its rounding errors.
+        self.ridges.append(max(ridge, 2 * torch.finfo().eps * matrix.trace().item()))
+        matrix.diagonal().add_(self.ridges[-1])
+        self.weight[: len(self.sums)] = solve(torch.linalg.cholesky(matrix), self.sums.T).T
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.scale * linear(self._phi(features), self.weight)
+
+    def describe(self) -> dict[str, Any]:
+        return {"ridges": list(self.ridges)}
