@@ -1,6 +1,7 @@
 """What a run prints: its progress, and the summaries of `fit`, `learn` and `test`."""
 
 import sys
+from typing import Any
 from typing import cast
 
 from lightning import LightningModule, Trainer
@@ -11,10 +12,9 @@ from tqdm import tqdm
 from cl_lightning.data import TaskDataModule
 from cl_lightning.data.duplicates import Findings
 from cl_lightning.monitoring.metrics import TaskMetrics
-from cl_lightning.runs.formats import Results, coverage
 from cl_lightning.tasks import TaskCallback, TaskModule
 from cl_lightning.tasks.loop import epoch_index
-from cl_lightning.tasks.scores import NAMES, seen_accuracy
+from cl_lightning.tasks.scores import NAMES, Coverage, seen_accuracy
 from cl_lightning.utils.errors import some
 
 
@@ -22,7 +22,7 @@ def percent(value: float | None) -> str:
     return "-" if value is None else f"{value:.2f}"
 
 
-def table(results: Results) -> str:
+def table(results: dict[str, Any]) -> str:
     """One row a task: how the model did just after it, and how the task does at the end."""
     matrix, sizes, counts = results["accuracy_matrix"], results["task_sizes"], results["test_counts"]
     if not any(counts):
@@ -34,20 +34,21 @@ def table(results: Results) -> str:
     headers = ["Task", "Classes", "All seen", "This task", "At the end"]
     summary = "   ".join(f"{name} {percent(results[key])}" for key, name in NAMES.items())
     provenance = results["provenance"]
-    scored = f"Last is {coverage(results).describe(results['last'], provenance['scored_on'])}"
+    scored = f"Last is {Coverage(**results['coverage']).describe(results['last'], provenance['scored_on'])}"
     if exemplars := provenance["exemplars"]:
         scored += f", with {exemplars:,} exemplars kept"
     return f"{tabulate(rows, headers, floatfmt='.2f', missingval='-')}\n\n{summary}\n{scored}."
 
 
-def additions(results: Results, data: TaskDataModule) -> str:
+def additions(results: dict[str, Any], data: TaskDataModule) -> str:
     """Say what `learn` added to a model, and how it did."""
     classes, old = results["classes"], len(results["classes"]) - results["task_sizes"][-1]
     updated = [classes[label] for label in data.train.labels.unique().tolist() if label < old]
     named = {"New classes": classes[old:], "Known classes with more images": updated}
     lines = [f"{title} ({len(names)}): {some(names)}." for title, names in named.items() if names]
     if results["last"] is not None:
-        lines.append(f"Accuracy: {coverage(results).describe(results['last'], results['provenance']['scored_on'])}.")
+        score = Coverage(**results["coverage"]).describe(results["last"], results["provenance"]["scored_on"])
+        lines.append(f"Accuracy: {score}.")
     return "\n".join(lines)
 
 
@@ -73,7 +74,7 @@ def findings(found: Findings) -> list[str]:
     return [line for line, applies in lines.items() if applies]
 
 
-def caveats(results: Results, data: TaskDataModule) -> list[str]:
+def caveats(results: dict[str, Any], data: TaskDataModule) -> list[str]:
     """Say where the scored images came from, and which classes had none."""
     provenance, lines, scored = results["provenance"], [], set(data.scored.labels.tolist())
     if scored and provenance["scored_on"] == "held-out":
@@ -92,7 +93,7 @@ def caveats(results: Results, data: TaskDataModule) -> list[str]:
     return lines
 
 
-def comparison(metrics: TaskMetrics, reported: Results, data: TaskDataModule) -> str:
+def comparison(metrics: TaskMetrics, reported: dict[str, Any], data: TaskDataModule) -> str:
     """Set a new scoring of the final model beside the one that its run reported."""
     columns = (reported["task_sizes"], metrics.counts, metrics.matrix[-1], reported["accuracy_matrix"][-1])
     rows = [[task, *values] for task, values in enumerate(zip(*columns, strict=True), start=1)]

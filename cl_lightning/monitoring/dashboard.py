@@ -10,8 +10,7 @@ from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from torch import Tensor
 
 from cl_lightning.monitoring import events
-from cl_lightning.monitoring.metrics import TaskMetrics
-from cl_lightning.runs.config import Settings
+from cl_lightning.monitoring.metrics import TaskMetrics, commonest_mistakes
 from cl_lightning.tasks import Batch, TaskCallback, TaskModule
 from cl_lightning.utils.plots import Drawing, accuracy_map
 from cl_lightning.utils.time_budget import TimeBudget
@@ -39,7 +38,7 @@ class Dashboard(TaskCallback[TaskModule]):
     only their latest are drawn, after the last task and for at most 1 % of the run's time.
     """
 
-    def __init__(self, metrics: TaskMetrics, settings: Settings, own_logger: Callable[[], Logger] | None) -> None:
+    def __init__(self, metrics: TaskMetrics, settings: dict[str, Any], own_logger: Callable[[], Logger] | None) -> None:
         self.metrics, self.settings, self.own_logger = metrics, settings, own_logger
         self._drawings: dict[str, Drawing] = {}
         self._budget = TimeBudget(time.monotonic(), WORK_PER_DRAWING, DRAWING_SECONDS)
@@ -94,6 +93,8 @@ class Dashboard(TaskCallback[TaskModule]):
             if value is not None:
                 self._module.show(tag, value)
         self._module.show("accuracy/matrix", accuracy_map(matrix))
+        mistakes = commonest_mistakes(self.metrics.pairs, self._module.scenario.classes)
+        self._module.show("confused_classes", f"After task {len(matrix)}:\n\n{mistakes}")
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """This comes before the checkpoint, so a resumed run has missed no number."""

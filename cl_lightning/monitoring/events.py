@@ -14,8 +14,6 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor
 from torch.utils.tensorboard import FileWriter, SummaryWriter, summary
 
-from cl_lightning.runs.config import Settings
-from cl_lightning.runs.identity import that_matter
 from cl_lightning.utils.errors import blame
 from cl_lightning.utils.escaping import printable
 from cl_lightning.utils.plots import Drawing, rendered
@@ -86,7 +84,7 @@ class EventLogger(TensorBoardLogger):
 log = logging.getLogger(__name__)
 
 
-def introduce(writer: SummaryWriter, layout: dict[str, dict[str, str]], settings: Settings) -> None:
+def introduce(writer: SummaryWriter, layout: dict[str, dict[str, str]], settings: dict[str, Any]) -> None:
     """Write the layout of the charts, and the run's row of the hparams tab.
 
     With no record of an experiment, that tab has the columns of all runs, and not those of an arbitrary one.
@@ -94,7 +92,7 @@ def introduce(writer: SummaryWriter, layout: dict[str, dict[str, str]], settings
     charts = {part: {title: ["Multiline", [tags]] for title, tags in own.items()} for part, own in layout.items()}
     writer.add_custom_scalars(charts)
     row = {}
-    for key, value in that_matter(settings).items():
+    for key, value in settings.items():
         if key.endswith(".class_path"):
             row[key.removesuffix(".class_path")] = value.rpartition(".")[2]
         elif value is not None:

@@ -9,11 +9,55 @@ from lightning import LightningModule, Trainer
 from tabulate import tabulate
 from torch import Tensor
 from torchmetrics import Metric
+from torchmetrics.utilities import dim_zero_cat
 
 from cl_lightning.tasks import Batch, TaskCallback, TaskModule
-from cl_lightning.tasks.loop import LeanCallback
 from cl_lightning.tasks.scores import summarise
 from cl_lightning.utils.escaping import for_markdown
+
+Pairs = Counter[tuple[int, int]]  # the number of images with each true and predicted label
+SHOWN_PAIRS = 10
+
+
+class Confusion(Metric):
+    """A sparse confusion matrix, over all ranks. It counts the pairs that occur, not all that could."""
+
+    full_state_update = False
+    pairs: list[Tensor]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.add_state("pairs", [], dist_reduce_fx="cat")
+
+    def update(self, logits: Tensor, labels: Tensor) -> None:
+        self.pairs.append(torch.stack([labels, logits.argmax(1)], dim=1).flatten())
+
+    def compute(self) -> Pairs:
+        labels = dim_zero_cat(self.pairs).tolist()
+        return Counter(zip(labels[::2], labels[1::2], strict=True))
+
+
+def task_accuracies(pairs: Pairs, task_sizes: Sequence[int]) -> tuple[list[float | None], list[int]]:
+    """Return the accuracy in percent on each task's classes, and its number of images."""
+    task_of = [task for task, size in enumerate(task_sizes) for _ in range(size)]
+    correct, counts = [0] * len(task_sizes), [0] * len(task_sizes)
+    for (label, guess), count in pairs.items():
+        counts[task_of[label]] += count
+        correct[task_of[label]] += count if label == guess else 0
+    return [100 * right / count if count else None for right, count in zip(correct, counts, strict=True)], counts
+
+
+def commonest_mistakes(pairs: Pairs, classes: Sequence[str]) -> str:
+    """Return a table in Markdown."""
+    images = Counter[int]()
+    for (label, _), count in pairs.items():
+        images[label] += count
+    mistakes = sorted((-count, label, guess) for (label, guess), count in pairs.items() if label != guess)
+    rows = [
+        [for_markdown(classes[label]), for_markdown(classes[guess]), f"{-count} of {images[label]}"]
+        for count, label, guess in mistakes[:SHOWN_PAIRS]
+    ]
+    return tabulate(rows, ["Class", "Taken for", "Images"], "github", disable_numparse=True) if rows else "None."
 
 
 class TaskMetrics(TaskCallback[TaskModule]):
@@ -24,6 +68,7 @@ class TaskMetrics(TaskCallback[TaskModule]):
     def __init__(self) -> None:
         self.matrix: list[list[float | None]] = []
         self.counts: list[int] = []
+        self.pairs = Pairs()  # of the latest scoring
 
     def summary(self) -> dict[str, float | None]:
         """A run that adds a task to a model has scored no earlier one, so it cannot say how things went over time."""
@@ -31,8 +76,7 @@ class TaskMetrics(TaskCallback[TaskModule]):
         return summarise(self.matrix, self.counts) | unknown
 
     def on_build(self, module: TaskModule) -> None:
-        self._module = module
-        self._accuracy = TaskAccuracy(module.scenario.task_sizes).to(module.trainer.strategy.root_device)
+        self._module, self._confusion = module, Confusion().to(module.ranks.device)
 
     def inherit(self, module: TaskModule, state: dict[str, Any]) -> None:
         self.matrix, self.counts = [[None] * (task + 1) for task in range(module.first_task)], [0] * module.first_task
@@ -40,64 +84,13 @@ class TaskMetrics(TaskCallback[TaskModule]):
     def on_validation_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Batch, *args: Any, **kwargs: Any
     ) -> None:
-        self._accuracy.update(outputs, batch.labels)
+        self._confusion.update(outputs, batch.labels)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        task = self._module.task
-        accuracies, counts = self._accuracy.compute()
-        self._accuracy.reset()
-        self.matrix[task:], self.counts = [accuracies[: task + 1]], counts[: task + 1]
+        task, self.pairs = self._module.task, self._confusion.compute()
+        self._confusion.reset()
+        row, self.counts = task_accuracies(self.pairs, self._module.scenario.task_sizes[: task + 1])
+        self.matrix[task:] = [row]
 
     on_test_batch_end = on_validation_batch_end
     on_test_epoch_end = on_validation_epoch_end
-
-
-class TaskAccuracy(Metric):
-    """Counts images and right answers by the task that the true class belongs to, summed over ranks."""
-
-    full_state_update = False
-    correct: Tensor
-    count: Tensor
-    task_of_class: Tensor
-
-    def __init__(self, task_sizes: Sequence[int], **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.register_buffer("task_of_class", torch.repeat_interleave(torch.tensor(task_sizes)))
-        self.add_state("correct", torch.zeros(len(task_sizes), dtype=torch.long), dist_reduce_fx="sum")
-        self.add_state("count", torch.zeros(len(task_sizes), dtype=torch.long), dist_reduce_fx="sum")
-
-    def update(self, logits: Tensor, labels: Tensor) -> None:
-        tasks = self.task_of_class[labels]
-        self.correct += tasks[logits.argmax(1) == labels].bincount(minlength=len(self.count))
-        self.count += tasks.bincount(minlength=len(self.count))
-
-    def compute(self) -> tuple[list[float | None], list[int]]:
-        """Return each task's accuracy in percent, and its number of images."""
-        counts = self.count.tolist()
-        return [100 * right / n if n else None for right, n in zip(self.correct.tolist(), counts, strict=True)], counts
-
-
-PAIRS = 10
-
-
-class Confusions(LeanCallback):
-    """Shows the commonest mistakes after each task. It counts the pairs that occur, not all that could."""
-
-    def on_validation_epoch_start(self, trainer: Trainer, module: Any) -> None:
-        self._counts = Counter[tuple[int, int]]()
-
-    def on_validation_batch_end(self, trainer: Trainer, module: Any, logits: Any, batch: Batch, *_: Any) -> None:
-        self._counts.update(zip(batch.labels.tolist(), logits.argmax(1).tolist(), strict=True))
-
-    def on_validation_epoch_end(self, trainer: Trainer, module: TaskModule) -> None:  # type: ignore[override]
-        images, mistakes = Counter[int](), []
-        for (label, guess), count in sum(module.ranks.all_gather_object(self._counts), Counter()).items():
-            images[label] += count
-            mistakes += [(-count, label, guess)] * (label != guess)
-        names = module.scenario.classes
-        rows = [
-            [for_markdown(names[label]), for_markdown(names[guess]), f"{-count} of {images[label]}"]
-            for count, label, guess in sorted(mistakes)[:PAIRS]
-        ]
-        table = tabulate(rows, ["Class", "Taken for", "Images"], "github", disable_numparse=True) if rows else "None."
-        module.show("confused_classes", f"After task {module.task + 1}:\n\n{table}")

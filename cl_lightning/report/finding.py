@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from cl_lightning.runs.config import Settings
-from cl_lightning.runs.formats import CHECKPOINT, CONFIG, CONFIG_HEADER, RESULTS, RESULTS_VERSION, coverage
+from cl_lightning.runs.formats import CHECKPOINT, CONFIG, CONFIG_HEADER, RESULTS, RESULTS_VERSION
 from cl_lightning.runs.identity import essence, that_matter
 from cl_lightning.runs.papers import Figures, figures_for
 from cl_lightning.runs.upgrade import upgrade, upgrade_results
@@ -77,7 +77,7 @@ def read_run(folder: Path) -> Run:
         split, weights = (source["scored_on"], source["split_hash"]), {"model": ""} | source["weights"]
         optional = source["learnt_from"], source["content_hash"]
         protocol = Protocol(
-            source["benchmark"], results["classes"], sizes, coverage(results), *split, weights, *optional
+            source["benchmark"], results["classes"], sizes, Coverage(**results["coverage"]), *split, weights, *optional
         )
         scores, curve = {key: _number(results[key]) for key in NAMES}, [seen_accuracy(row, counts) for row in matrix]
         seed, exemplars = int(source["seed"]), int(source["exemplars"])

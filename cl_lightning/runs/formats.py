@@ -4,7 +4,6 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from cl_lightning.tasks.scores import Coverage
 from cl_lightning.utils.errors import blame
 
 CHECKPOINT, RESULTS, CONFIG = "last.ckpt", "results.json", "config.yaml"
@@ -25,7 +24,3 @@ def is_export(path: Path) -> bool:
 
 RESULTS_VERSION = 1
 Results = dict[str, Any]
-
-
-def coverage(results: Results) -> Coverage:
-    return Coverage(**results["coverage"])

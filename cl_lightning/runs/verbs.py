@@ -13,13 +13,13 @@ from cl_lightning.monitoring import console
 from cl_lightning.monitoring.console import TaskProgress
 from cl_lightning.monitoring.dashboard import Dashboard
 from cl_lightning.monitoring.events import EventLogger
-from cl_lightning.monitoring.metrics import Confusions, TaskMetrics
+from cl_lightning.monitoring.metrics import TaskMetrics
 from cl_lightning.runs import config, formats
 from cl_lightning.runs.checkpoint import read_finished
 from cl_lightning.runs.experiment import Experiment
 from cl_lightning.runs.export_check import ExportCheck
 from cl_lightning.runs.folder import RunFolder
-from cl_lightning.runs.identity import LEARNING
+from cl_lightning.runs.identity import LEARNING, that_matter
 from cl_lightning.runs.launch import launched
 from cl_lightning.runs.weight_check import WeightCheck
 from cl_lightning.tasks import TaskCallback
@@ -34,10 +34,12 @@ def _train(experiment: Experiment, path: Path, started: float, *checks: TaskCall
     folder = RunFolder(path, experiment.resolved, metrics, started)
     # A logger writes as soon as the Trainer has it, so the run's own waits until the input and the folder are checked.
     is_own_logger = chosen.logger in (None, True)
-    board = Dashboard(metrics, experiment.resolved, (lambda: EventLogger(path, folder.step)) if is_own_logger else None)
+    board = Dashboard(
+        metrics, that_matter(experiment.resolved), (lambda: EventLogger(path, folder.step)) if is_own_logger else None
+    )
     progress = [] if chosen.enable_progress_bar is False else [TaskProgress(metrics)]
     trainer = experiment.make_trainer(
-        [*checks, metrics, Confusions(), ExportCheck(), board, folder, *progress],
+        [*checks, metrics, ExportCheck(), board, folder, *progress],
         logger=False if is_own_logger else chosen.logger,
         default_root_dir=chosen.default_root_dir or path,  # under SLURM, Lightning resumes any hpc_*.ckpt in it
     )

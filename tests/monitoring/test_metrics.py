@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import accuracy_score
 
-from cl_lightning.monitoring.metrics import TaskAccuracy
+from cl_lightning.monitoring.metrics import Confusion, task_accuracies
 from cl_lightning.tasks.scores import summarise
 
 
@@ -28,10 +28,10 @@ def test_a_task_without_test_images_is_left_out():
 def test_task_accuracy_agrees_with_scikit_learn(sizes, seed):
     torch.manual_seed(seed)
     logits, labels = torch.randn(50, sum(sizes)), torch.randint(sum(sizes), (50,))
-    metric = TaskAccuracy(sizes)
+    metric = Confusion()
     for part in torch.arange(50).split([20, 0, 30]):
         metric.update(logits[part], labels[part])
-    for task, (accuracy, count) in enumerate(zip(*metric.compute(), strict=True)):
+    for task, (accuracy, count) in enumerate(zip(*task_accuracies(metric.compute(), sizes), strict=True)):
         own = (labels >= sum(sizes[:task])) & (labels < sum(sizes[: task + 1]))
         assert count == own.sum()
         assert accuracy == (pytest.approx(100 * accuracy_score(labels[own], logits[own].argmax(1))) if count else None)
