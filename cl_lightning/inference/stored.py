@@ -44,7 +44,7 @@ class StoredModel:
 
     @classmethod
     def _from_run(cls, run: Path) -> "StoredModel":
-        checkpoint = read_finished(run)[1]
+        checkpoint = read_finished(run, or_earlier_task=True)[1]
         if not (backbone := checkpoint["backbone"]):
             module = checkpoint["settings"]["model"]["class_path"]
             raise InputError(f"{run} holds a {module}, which declares no `backbone` to predict with outside a run.")
@@ -55,7 +55,9 @@ class StoredModel:
             )
         with blame(f"{run} has layers that only its own mechanisms can run", *MISFITS):
             description, tensors = classifier_of(backbone).extract(checkpoint)
-        return cls(run, {"backbone": backbone, "classes": checkpoint["results"]["classes"]} | description, tensors)
+        results = checkpoint["results"]
+        seen = results["classes"][: sum(results["task_sizes"][: checkpoint["task"] + 1])]
+        return cls(run, {"backbone": backbone, "classes": seen} | description, tensors)
 
     @classmethod
     def _from_export(cls, folder: Path) -> "StoredModel":

@@ -34,8 +34,8 @@ def _is_number(value: object) -> bool:
 class Dashboard(TaskCallback[TaskModule]):
     """Logs every `log_every_n_steps` and at a task's first step, and after each epoch whatever has been shown since.
 
-    It writes to the loggers directly, since `self.log` would add a sixth to the time of an FMM step. Plots are slow, so
-    only their latest are drawn, after the last task and for at most 1 % of the run's time.
+    Numbers go through `self.log`, so that callbacks can monitor them. It hands them to the loggers itself, at the steps
+    that a resumed run repeats. Plots are drawn after the last task, and otherwise take at most 1 % of a run's time.
     """
 
     def __init__(self, metrics: TaskMetrics, settings: dict[str, Any], own_logger: Callable[[], Logger] | None) -> None:
@@ -56,6 +56,8 @@ class Dashboard(TaskCallback[TaskModule]):
         own = {title: tags for each in self._module.task_callbacks for title, tags in each.charts.items()}
         for writer in self._writers:
             events.introduce(writer, LAYOUT | {"Mechanisms": own} if own else LAYOUT, self.settings)
+        for logger in (each for each in trainer.loggers if not isinstance(each, TensorBoardLogger)):
+            logger.log_hyperparams(self.settings)
         self._count_images_anew()
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -85,7 +87,7 @@ class Dashboard(TaskCallback[TaskModule]):
             self._log()
             self._count_images_anew()
 
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         summary, matrix = self.metrics.summary(), self.metrics.matrix
         scores = {"accuracy/seen": summary.pop("last")} | {f"accuracy/{key}": value for key, value in summary.items()}
         scores |= {f"task_accuracy/{task:03}": value for task, value in enumerate(matrix[-1], start=1)}
@@ -95,6 +97,8 @@ class Dashboard(TaskCallback[TaskModule]):
         self._module.show("accuracy/matrix", accuracy_map(matrix))
         mistakes = commonest_mistakes(self.metrics.pairs, self._module.scenario.classes)
         self._module.show("confused_classes", f"After task {len(matrix)}:\n\n{mistakes}")
+        self._module.show("task", len(matrix))
+        self._log()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """This comes before the checkpoint, so a resumed run has missed no number."""
@@ -112,6 +116,7 @@ class Dashboard(TaskCallback[TaskModule]):
         shown, module.shown = module.shown, {}
         parts = module.ranks.all_gather_object({tag: float(value) for tag, value in shown.items() if _is_number(value)})
         numbers = {tag: fmean(part[tag] for part in parts if tag in part) for tag in set().union(*parts)}
+        module.log_dict(numbers, logger=False, batch_size=1)
         for logger in trainer.loggers if numbers else ():
             logger.log_metrics(dict(sorted(numbers.items())), trainer.global_step)
         self._drawings |= {tag: value for tag, value in shown.items() if callable(value)}

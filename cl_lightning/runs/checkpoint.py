@@ -47,8 +47,11 @@ def read_checkpoint(path: Path, mmap: bool = False) -> dict[str, Any]:
     return checkpoint
 
 
-def read_finished(run: Path) -> tuple[Path, dict[str, Any]]:
-    """Return the path and the contents of a finished run's checkpoint. `run` is its folder, or the file itself."""
+def read_finished(run: Path, or_earlier_task: bool = False) -> tuple[Path, dict[str, Any]]:
+    """Return the path and the contents of a finished run's checkpoint. `run` is its folder, or the file itself.
+
+    With `or_earlier_task`, it may also be a file that a `ModelCheckpoint` wrote on the way.
+    """
     path = run if run.is_file() else run / CHECKPOINT
     if is_export(run):
         raise InputError(f"{run} is an export, which can only predict. Pass the run folder that it came from.")
@@ -56,5 +59,8 @@ def read_finished(run: Path) -> tuple[Path, dict[str, Any]]:
         raise InputError(f"{run} is not a run folder: it has no {CHECKPOINT}.")
     checkpoint = read_checkpoint(path, mmap=True)
     if len(checkpoint["results"]["accuracy_matrix"]) < len(checkpoint["results"]["task_sizes"]):
-        raise InputError(f"{run} has not finished. Run its command again to resume it.")
+        if path.name == CHECKPOINT:
+            raise InputError(f"{run} has not finished. Run its command again to resume it.")
+        if not or_earlier_task:
+            raise InputError(f"{run} is from before its run's end, so it can only predict and export.")
     return path, checkpoint

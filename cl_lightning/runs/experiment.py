@@ -15,6 +15,7 @@ from typing import Any
 import yaml
 from jsonargparse import Namespace
 from lightning import Trainer
+from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -33,7 +34,7 @@ from cl_lightning.tasks.loop import TRAINER_SETTINGS
 from cl_lightning.tasks.previous_run import PreviousRun
 from cl_lightning.utils.errors import InputError, blame, suggest
 
-# The run folder does the checkpoints. One device is the fastest for a module as small as the FMM.
+# The run folder does its own checkpoints. One device is the fastest for a module as small as the FMM.
 FIXED = TRAINER_SETTINGS | {"enable_checkpointing": False}
 DEFAULTS = FIXED | {"devices": 1, "enable_model_summary": False}
 
@@ -43,6 +44,7 @@ def _quieten_lightning() -> None:
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", category=PossibleUserWarning)
+    warnings.filterwarnings("ignore", "Checkpoint directory .* is not empty")  # as it is whenever a run resumes
     warnings.filterwarnings("ignore", ".*LeafSpec", module="lightning")  # PyTorch's notice to Lightning
 
 
@@ -76,6 +78,10 @@ def _with_nulls_as_configs(flags: Sequence[str]) -> list[str]:
             nested = {name: nested}
         arguments.append(f"--config={json.dumps(nested)}")
     return arguments
+
+
+def _listed(given: Any) -> list[Any]:
+    return given if isinstance(given, list) else [given] if given else []
 
 
 class Experiment(LightningCLI):
@@ -193,8 +199,8 @@ class Experiment(LightningCLI):
         settings = {**self.config_init.trainer, **settings}
         if not self.model.automatic_optimization:  # it has no gradients, and Lightning would refuse these
             settings |= {"gradient_clip_val": None, "accumulate_grad_batches": 1}
-        given = settings["plugins"] or []
-        plugins = [CheckpointIO(), *(given if isinstance(given, list) else [given])]
+        settings["enable_checkpointing"] = any(isinstance(each, Checkpoint) for each in _listed(settings["callbacks"]))
+        plugins = [CheckpointIO(), *_listed(settings["plugins"])]
         if not any(isinstance(each, ClusterEnvironment) for each in plugins):
             plugins.append(launch.environment())
         with blame("bad --trainer setting", ValueError, ImportError, MisconfigurationException):

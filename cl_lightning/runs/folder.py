@@ -34,6 +34,8 @@ class CheckpointIO(TorchCheckpointIO):
     """Has Lightning read and write checkpoints as `runs/checkpoint.py` does."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        with blame(f"cannot write {path}", OSError):
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
         write_checkpoint(checkpoint, Path(path))
 
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -94,6 +96,11 @@ class RunFolder(TaskCallback[TaskModule]):
 
     def on_build(self, module: TaskModule) -> None:
         self._module = module
+        for other in module.trainer.checkpoint_callbacks:
+            if Path(getattr(other, "dirpath", None) or "/").resolve() == self.path.resolve():
+                raise InputError(
+                    f"{type(other).__name__} could overwrite {self.path / CHECKPOINT}. Give it another dirpath."
+                )
         began_from = module.describe().get("sha256"), module.parent and module.parent.sha256
         module.ranks.demand_same("weights to start from", began_from)
         if self.results:

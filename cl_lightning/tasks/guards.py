@@ -1,4 +1,4 @@
-"""Guards of every run: against divergence, against state that cannot be saved, and against a growing heap."""
+"""Guards of every run: against divergence, early stops, state that cannot be saved, and a growing heap."""
 
 import ctypes
 import platform
@@ -9,7 +9,7 @@ import torch
 from lightning import LightningModule, Trainer
 from torch import Tensor
 
-from cl_lightning.tasks.loop import LeanCallback
+from cl_lightning.tasks.loop import LeanCallback, epoch_index
 from cl_lightning.utils.errors import InputError
 
 CHECK_EVERY_STEPS = 50  # each check waits for the accelerator, and for the other ranks
@@ -46,6 +46,25 @@ class FiniteGuard(LeanCallback):
                     f"{what} is {value.item()} in epoch {module.epoch + 1} of task {module.task + 1}, so nothing more "
                     f"is saved.{' Try a lower learning rate, in another --run_dir.' if module.losses else ''}"
                 )
+
+
+class StopGuard(LeanCallback):
+    """Refuses to stop early. The Trainer would end the whole run, and leave a task neither fused nor scored."""
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if trainer.early_stopping_callbacks:
+            raise InputError(
+                "EarlyStopping cannot be used: it would end the whole run, and a task is scored only after its last "
+                "epoch. Lower --model.epochs, or let BestEpoch choose a fine-tuned network's epoch."
+            )
+
+    def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
+        if trainer.should_stop:
+            raise InputError("A callback has stopped the Trainer before the run's end. The same command resumes.")
+
+    def on_train_end(self, trainer: Trainer, module: Any) -> None:
+        if epoch_index(trainer) < module.schedule.total:
+            self.on_train_batch_end(trainer)
 
 
 class HeapTrim(LeanCallback):

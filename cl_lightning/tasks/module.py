@@ -14,7 +14,7 @@ from cl_lightning.tasks.batch import Batch, Step
 from cl_lightning.tasks.callback import Mechanism, TaskCallback
 from cl_lightning.tasks.data import TaskData
 from cl_lightning.tasks.distributed import Ranks
-from cl_lightning.tasks.guards import FiniteGuard, HeapTrim, demand_storable
+from cl_lightning.tasks.guards import FiniteGuard, HeapTrim, StopGuard, demand_storable
 from cl_lightning.tasks.previous_run import PreviousRun, grown
 from cl_lightning.tasks.samples import Inputs, Samples
 from cl_lightning.tasks.scenario import EpochSchedule, Scenario
@@ -136,7 +136,7 @@ class TaskModule(LightningModule, ABC):
         self.shown[tag] = value if is_ready else torch.as_tensor(value).detach()
 
     def configure_callbacks(self) -> list[Callback]:
-        return [FiniteGuard(), HeapTrim()]
+        return [FiniteGuard(), StopGuard(), HeapTrim()]
 
     def setup(self, stage: str) -> None:
         self.ranks = Ranks.of(self.trainer)
