@@ -27,4 +27,4 @@ def run(words: str, seed: int, root: Path | None, out: Path, *more_flags: str) -
         *more_flags,
     ]
     with contextlib.redirect_stdout(io.StringIO()):
-        return verbs.fit(config.load(configs), "", [*flags, "--trainer.enable_progress_bar=false"])
+        return verbs.fit(config.load(configs), "", [*flags, "--trainer.enable_progress_bar=false"]).results

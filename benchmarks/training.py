@@ -50,7 +50,7 @@ def main(features: Path, name: str = "cifar100_b0inc10.yaml", rounds: int = 3):
             contextlib.redirect_stdout(io.StringIO()),
             contextlib.redirect_stderr(io.StringIO()),
         ):
-            results = verbs.fit(load([name]), "", [f"--run_dir={run}", *flags])
+            results = verbs.fit(load([name]), "", [f"--run_dir={run}", *flags]).results
         scores["cl-lightning"] = results["avg"], results["last"]
 
     times = race({"bare loop": bare, "cl-lightning": fit}, rounds)

@@ -54,7 +54,7 @@ def fit(configs: list[str], weights: list[Path], flags: list[str]) -> None:
     --mechanisms.NAME.KEY, --trainer.devices. With a config, --help lists them and --print_config shows their values.
     """
     settings = config.load(configs)
-    _verbs().fit(settings, "+".join(Path(name).stem for name in configs), flags, weights)
+    _verbs().fit(settings, config.run_name(configs), flags, weights)
 
 
 def test(run: Path, weights: list[Path], flags: list[str]) -> None:

@@ -147,7 +147,7 @@ def _in_two_classes(samples: Samples, pictures: Tensor) -> tuple[Tensor, list[li
     is_torn = _shares(pictures, samples.labels != _least(pictures, samples.labels))
     files: dict[int, list[str]] = {}
     for row in is_torn.nonzero()[:, 0].tolist():
-        files.setdefault(int(pictures[row]), []).append(str(samples.items[row]))
+        files.setdefault(int(pictures[row]), []).append(f"{samples.items[row]}")
     return is_torn, [*files.values()]
 
 

@@ -143,6 +143,10 @@ def load(names: Sequence[str]) -> Merged:
     return Merged(merged, files)
 
 
+def run_name(configs: Sequence[str]) -> str:
+    return "+".join(Path(name).stem for name in configs)
+
+
 def flatten(settings: Any, key: str = "") -> Settings:
     """Return the settings by the names of their flags."""
     if not isinstance(settings, dict):

@@ -4,6 +4,7 @@ import atexit
 import gc
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -105,6 +106,8 @@ def _start(trainer: Trainer) -> None:
         )
     if isinstance(strategy, SingleDeviceStrategy):
         return
+    if hasattr(sys, "ps1") and not given:  # Lightning starts the other ranks by running the script again
+        raise InputError("Several devices need a script or the command line. In a notebook, use one.")
     if not loop.is_plain_ddp(strategy):
         raise InputError("--trainer.strategy must be auto or ddp: no other has been made to resume and to score.")
     loop.wait_at_least(strategy, PATIENCE)

@@ -5,9 +5,15 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
+import torch
+
+from cl_lightning.data.classes import readable_names
 from cl_lightning.data.datamodule import OWN_DATA
 from cl_lightning.data.sources.features import refuse_overwriting, write_features
+from cl_lightning.data.sources.source import Source
+from cl_lightning.data.splits import split_hash
 from cl_lightning.frozen import EncoderModule
 from cl_lightning.monitoring import console
 from cl_lightning.monitoring.console import TaskProgress
@@ -28,8 +34,15 @@ from cl_lightning.utils.errors import InputError
 from cl_lightning.utils.files import claiming
 
 
-def _train(experiment: Experiment, path: Path, started: float, *checks: TaskCallback) -> tuple[formats.Results, bool]:
-    """Run or resume in the folder `path`. Return the results, and whether this rank is the one to show them."""
+class Outcome(NamedTuple):
+    path: Path
+    results: formats.Results
+    device: torch.device
+    is_shown: bool  # whether this rank is the one to print it
+
+
+def _train(experiment: Experiment, path: Path, started: float, *checks: TaskCallback) -> Outcome:
+    """Run or resume in the folder `path`."""
     metrics, chosen = TaskMetrics(), experiment.config_init.trainer
     folder = RunFolder(path, experiment.resolved, metrics, started)
     # A logger writes as soon as the Trainer has it, so the run's own waits until the input and the folder are checked.
@@ -45,38 +58,46 @@ def _train(experiment: Experiment, path: Path, started: float, *checks: TaskCall
     )
     with launched(trainer, experiment.resolved) as ranks, folder.claimed(ranks, experiment.follow) as checkpoint:
         trainer.fit(experiment.model, datamodule=experiment.datamodule, ckpt_path=checkpoint)
-    return folder.results, trainer.is_global_zero
+    return Outcome(path, folder.results, ranks.device, trainer.is_global_zero)
 
 
-def fit(settings: config.Settings, name: str, flags: Sequence[str], weights: Sequence[Path] = ()) -> formats.Results:
+def fit(settings: config.Settings, name: str, flags: Sequence[str], weights: Sequence[Path] = ()) -> Outcome:
     started = time.monotonic()
     experiment = Experiment("fit", settings, flags, weights)
     data = experiment.datamodule
     name += f"_{data.root.name}" if data.root and name == "folder" else ""  # which says nothing of the data by itself
     path = Path(experiment.config.run_dir or f"runs/{name}_seed{experiment.config.seed_everything}").expanduser()
-    outcome, is_shown = _train(experiment, path, started)
-    if is_shown:
-        print("", console.table(outcome), *console.caveats(outcome, data), f"Saved in {path}", sep="\n")
+    outcome = _train(experiment, path, started)
+    if outcome.is_shown:
+        print("", console.table(outcome.results), *console.caveats(outcome.results, data), f"Saved in {path}", sep="\n")
     return outcome
 
 
-def learn(run: Path, folder: Path, run_dir: Path | None, flags: Sequence[str], weights: Sequence[Path] = ()) -> Path:
+def learn(
+    run: Path, images: Path | Source, run_dir: Path | None, flags: Sequence[str], weights: Sequence[Path] = ()
+) -> Path:
     started = time.monotonic()
     source, checkpoint = read_finished(run)
     tasks = len(checkpoint["results"]["task_sizes"]) + 1
-    name = f"{source.resolve().parent.name.partition('+task')[0]}+task{tasks}_{folder.expanduser().resolve().name}"
+    what = (
+        images.expanduser().resolve().name if isinstance(images, Path) else split_hash(images.classes, images.train)[:8]
+    )
+    name = f"{source.resolve().parent.name.partition('+task')[0]}+task{tasks}_{what}"
     path = (run_dir or Path("runs", name)).expanduser()
     if path.resolve() == source.parent.resolve():
         raise InputError(f"{run} stays as it is. Pass another --run_dir for the new model.")
     settings = checkpoint["settings"]
     settings["trainer"] = {key: settings["trainer"][key] for key in LEARNING}
-    settings["data"] |= dict.fromkeys((*OWN_DATA, "split_file", "class_order", "benchmark")) | {"root": str(folder)}
+    settings["data"] |= dict.fromkeys((*OWN_DATA, "split_file", "class_order", "benchmark")) | {
+        "root": str(images) if isinstance(images, Path) else None
+    }
     experiment = Experiment("learn", settings, flags, weights)
     experiment.follow(previous := PreviousRun("learn", source, checkpoint))
-    outcome, is_shown = _train(experiment, path, started, WeightCheck(previous))
     data = experiment.datamodule
+    data.source = None if isinstance(images, Path) else replace(images, classes=readable_names(images.classes))
+    _, results, _, is_shown = _train(experiment, path, started, WeightCheck(previous))
     if is_shown:
-        print("", console.additions(outcome, data), *console.caveats(outcome, data), f"Saved in {path}", sep="\n")
+        print("", console.additions(results, data), *console.caveats(results, data), f"Saved in {path}", sep="\n")
     return path
 
 
