@@ -11,6 +11,7 @@ from cl_lightning.heads.head import Head, Task
 from cl_lightning.heads.lda import solve
 from cl_lightning.heads.moments import add_gram, whole_gram
 from cl_lightning.kernels.matmul import linear
+from cl_lightning.utils.errors import InputError
 
 RIDGES = 10 ** torch.arange(-8, 9, dtype=torch.float64)
 FIT_SHARE = 0.8  # of the images that choose λ. The others are held out.
@@ -30,6 +31,18 @@ def held_out_errors(phi: Tensor, targets: Tensor, fitted: int, ridges: Tensor) -
     across, rotated = kernel[fitted:] @ vectors, vectors.T @ targets[:fitted]
     errors = (across @ (rotated / (values.clamp(min=0)[:, None] + ridge)) - targets[fitted:] for ridge in ridges)
     return torch.stack([error.square().sum() for error in errors])
+
+
+def factorised(gram: Tensor, ridge: float) -> tuple[Tensor, float]:
+    """Return the Cholesky factor of G + λI, and λ. That is raised where G's rounding errors in float32 would drown it."""
+    diagonal = gram.diagonal().clone()
+    least = max(ridge, 2 * torch.finfo().eps * diagonal.sum().item())
+    for ridge in (least * 4**step for step in range(8)):
+        gram.diagonal().copy_(diagonal + ridge)
+        root, failure = torch.linalg.cholesky_ex(gram)
+        if not failure:
+            return root, ridge
+    raise InputError("RanPAC's Gram matrix is not finite. Are the features far too large?")
 
 
 class RanPac(Head):
@@ -81,11 +94,9 @@ class RanPac(Head):
         for features, labels in zip(task.features.split(ROWS_AT_ONCE), task.labels.split(ROWS_AT_ONCE), strict=True):
             self.gram = add_gram(self.gram, phi := self._phi(features))
             self.sums.index_add_(0, labels, phi)
-        ridge, matrix = float(self.ridge or self._chosen_ridge(task, generator)), whole_gram(self.gram)
-        # G is summed in float32, and a smaller λ would be lost in its rounding errors.
-        self.ridges.append(max(ridge, 2 * torch.finfo().eps * matrix.trace().item()))
-        matrix.diagonal().add_(self.ridges[-1])
-        self.weight[: len(self.sums)] = solve(torch.linalg.cholesky(matrix), self.sums.T).T
+        root, ridge = factorised(whole_gram(self.gram), float(self.ridge or self._chosen_ridge(task, generator)))
+        self.weight[: len(self.sums)] = solve(root, self.sums.T).T
+        self.ridges.append(ridge)
 
     def forward(self, features: Tensor) -> Tensor:
         return self.scale * linear(self._phi(features), self.weight)
