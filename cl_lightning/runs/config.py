@@ -79,6 +79,14 @@ def merge(base: Any, overlay: Any) -> Any:
     return base | {key: merge(base.get(key), value) for key, value in overlay.items()}
 
 
+def _kept(before: Settings, module: Settings, replaced: dict[str, list[str]], name: str) -> Settings:
+    """Return the settings that a config's module keeps of the one that it replaces."""
+    for path, keys in ({module["class_path"]: []} | replaced).items():
+        if f".{path}".endswith(f".{before.get('class_path')}"):
+            return {key: value for key, value in before.get("init_args", {}).items() if key in keys}
+    raise InputError(f"{name} cannot follow a {before.get('class_path')}. Is it an overlay for another backbone?")
+
+
 def _apply(merged: Settings, layer: Settings, name: str, last_on: Settings) -> Settings:
     """Merge one layer in, and refuse the mistakes that would otherwise change nothing.
 
@@ -87,10 +95,8 @@ def _apply(merged: Settings, layer: Settings, name: str, last_on: Settings) -> S
     known = merged.get("mechanisms", {})
     if layer.get("mechanisms", {}) is None:
         layer["mechanisms"] = dict.fromkeys(known)
-    if keep := layer.pop("keep", None):  # these settings of the module that the layer replaces
-        before = merged.get("model", {})
-        kept = {key: value for key, value in before.get("init_args", before).items() if key in keep}
-        layer["model"] = merge(layer.get("model", {}), {"init_args": kept})
+    if (replaced := layer.pop("replaces", None)) and "model" in merged:
+        layer["model"] = merge(layer["model"], {"init_args": _kept(merged["model"], layer["model"], replaced, name)})
     named = layer.get("mechanisms", {})
     if not isinstance(named, dict):
         raise InputError(f"{name}: `mechanisms` must map a name to each mechanism, or to null to switch it off.")

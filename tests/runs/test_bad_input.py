@@ -44,8 +44,8 @@ MISTAKES = {
     "--config base/hdsd --data.root empty": "no training images of 'dog'",
     "--config base/hdsd --data.root features --model.encoder.model ViT-B-32": "come from another encoder",
     "--config digits --config inf_ssm": "an overlay for another backbone?",
-    "--config vim_digits --config deep_head": "VimModule has no setting model.alphas",
-    "--config vim_digits --mechanisms.head DeepHead": "DeepHead works on a ClipModule, not a VimModule",
+    "--config vim_digits --config deep_head": "an overlay for another backbone?",
+    "--config vim_digits --mechanisms.hlm Hlm": "Hlm works on a ClipModule, not a VimModule",
     f"{PHOTOS} --mechanisms.ewc Ewc": "Ewc works on a FineTuneModule, not a ClipModule",
 }
 
