@@ -21,6 +21,7 @@ from cl_lightning.runs import config
 from cl_lightning.runs.experiment import Experiment
 from cl_lightning.runs.formats import CONFIG_HEADER
 from cl_lightning.runs.papers import figures_for
+from cl_lightning.runs.upgrade import upgrade_results
 from cl_lightning.tasks.scores import summarise
 from cl_lightning.utils.errors import InputError
 
@@ -163,6 +164,7 @@ def test_the_papers_own_settings_depart_in_nothing_and_each_change_is_named(conf
     (line,) = lines(run := written("a", configs, **shape))
     assert (bool(line["avg_paper"] or line["aa_paper"]), line["departures"]) == (True, "")
     settings, results = yaml.safe_load((run / "config.yaml").read_text()), toys.results_of(run)
+    results = upgrade_results(results, settings)
     deciding = ("epochs", "width", "depth", "patch_size", "image_size", "states")  # whether there is a figure at all
     unused = {"hierarchical_lr"} if "rapf" in configs else set()
     for key, value in settings["model"]["init_args"].items():

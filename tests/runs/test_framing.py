@@ -61,20 +61,20 @@ def test_vim_trains_on_the_edge_too():
 
 
 @pytest.mark.parametrize("backbone", ["clip", "vim"])
-def test_a_model_of_an_earlier_format_keeps_its_crop_and_its_split(backbone, toy_clip):
+def test_a_model_that_records_no_framing_keeps_its_crop_and_its_split(backbone, toy_clip):
     toys.write_images(Path("photos"), ["cat/copies"], 5)
     reported = fit(backbone, "run", toy_clip, "--data.framing=crop", "--data.duplicates=keep")
     checkpoint = torch.load("run/last.ckpt")
     for key in ("framing", "duplicates", "skip_unreadable"):
         del checkpoint["settings"]["data"][key]
     del checkpoint["results"]["provenance"]["duplicates"], checkpoint["results"]["coverage"]
-    torch.save(checkpoint | {"format_version": 2}, "run/last.ckpt")
+    torch.save(checkpoint, "run/last.ckpt")
     assert fit(backbone, "run", toy_clip)["accuracy_matrix"] == reported["accuracy_matrix"]
     assert verbs.test(Path("run"), []).counts == reported["test_counts"]
     cl_lightning.load("run").learn(toys.write_images(Path("more"), ["eel", "fox"], 2, seed=1), "next").export("out")
     description = json.loads(Path("out/model.json").read_text())
     assert description.pop("framing") == "crop"
-    Path("out/model.json").write_text(json.dumps(description | {"format_version": 1}))
+    Path("out/model.json").write_text(json.dumps(description))
     assert not any(map(sees_the_edge, ("run", "next", "out")))
 
 

@@ -4,14 +4,19 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 import toys
 import yaml
+from safetensors.torch import load_file
 
 from cl_lightning.cli import main
+from cl_lightning.encoders.settings import restore
+from cl_lightning.inference.stored import StoredModel
 from cl_lightning.runs import config, upgrade
 from cl_lightning.runs.checkpoint import read_checkpoint
 from cl_lightning.runs.config import flatten
 from cl_lightning.runs.experiment import Experiment
+from cl_lightning.runs.formats import classifier_of
 
 STORED = Path(__file__).parent / "stored"
 OLD_METHODS = "deep_head rapf zero_shot no_gfm no_hlm seq er lucir xder ewc si mas lwf_abc inf_ssm_plus"
@@ -75,3 +80,34 @@ def test_results_without_a_title_get_the_one_that_a_run_records(name, features, 
     )
     old = {key: value for key, value in results.items() if key not in ("method", "headline_scores")}
     assert upgrade.upgrade_results(old, yaml.safe_load((run / "config.yaml").read_text())) == results
+
+
+def test_an_unfinished_deep_head_of_format_2_resumes_by_its_old_command(run):
+    """It was stopped in the second of the idle epochs that its second task then had."""
+    shutil.copytree(STORED / "v2/unfinished", run)
+    command = [
+        "fit",
+        "-c",
+        "base/hdsd",
+        "-c",
+        "deep_head",
+        f"--data.root={STORED / 'v2/features'}",
+        "--data.increment=2",
+    ]
+    command += ["--model.epochs", "2", "--mechanisms.deep_head.rank", "4", "--trainer.accelerator=cpu"]
+    for folder in (run, "whole"):
+        main([*command, f"--run_dir={folder}"])
+    assert toys.results_of(run)["accuracy_matrix"] == toys.results_of(Path("whole"))["accuracy_matrix"]
+    torch.testing.assert_close(*(read_checkpoint(Path(each, "last.ckpt"))["head"] for each in (run, "whole")))
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_an_export_of_format_1_has_the_head_that_its_run_scored(version):
+    stored, test = (
+        StoredModel.read(STORED / version / "export_of_head"),
+        load_file(STORED / version / "features/test.safetensors"),
+    )
+    logits = classifier_of(stored.description["backbone"]).restore(stored.description, stored.tensors)(test["features"])
+    accuracy = 100 * (logits.argmax(1) == test["labels"]).double().mean().item()
+    assert accuracy == pytest.approx(toys.results_of(STORED / version / "run")["last"])
+    assert restore(stored.description["encoder"]).names == toys.OPENAI
