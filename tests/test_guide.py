@@ -1,13 +1,23 @@
 """The code of docs/writing-a-method.md, as it stands there, and what that page promises of it."""
 
+import csv
+import inspect
+import os
 import re
 import signal
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import processes
 import pytest
 import toys
+from sklearn.neighbors import NearestCentroid
+
+from cl_lightning.data.images import FileImage
+from cl_lightning.encoders import Encoder
+from cl_lightning.heads import Head
+from cl_lightning.tasks import Mechanism, TaskCallback
 
 GUIDE = (toys.ROOT / "docs/writing-a-method.md").read_text()
 STEP = "cl_lightning.tasks:TaskModule.training_step"
@@ -20,6 +30,40 @@ def command(features):
         Path("mine", name).write_text(text)
     flags = ["--trainer.log_every_n_steps=1", "--model.lr=0.02", "--mechanisms.distil.weight=20"]
     return lambda run, *more: toys.fit_arguments(features, run, *flags, *more, configs=["mine/distil.yaml"])
+
+
+def test_the_head_is_short_and_predicts_what_it_scored(command, toy_clip):
+    assert len(Path("mine/nearest_mean.py").read_text().splitlines()) <= 25
+    for seed, split in enumerate(("train", "test")):
+        toys.write_images(Path("photos", split), "abcd", 10, seed=seed)
+    flags = [f"--model.encoder.model={toy_clip}", "--model.encoder.precision=float32"]
+    processes.succeed(toys.fit_arguments("photos", "run", *flags, configs=["mine/nearest_mean.yaml"]), ranks=2)
+    (ended,) = processes.run(["predict", "run", "photos/test"])
+    assert (ended.status, "PYTHONPATH" in ended.err, ended.out) == (1, True, "")
+    more = toys.write_images(Path("more"), "e", 3, seed=2)
+    verbs = [["export", "run", "--out=out", "--format=onnx"], ["learn", "run", more], ["predict", "out", "photos/test"]]
+    done = [
+        toys.python("-m", "cl_lightning", *verb, PYTHONPATH=os.pathsep.join(["mine", str(toys.ROOT)])) for verb in verbs
+    ]
+    assert [each.returncode for each in done] == [0] * 3, [each.stderr for each in done]
+    found = [label for _, label, _ in csv.reader(done[-1].stdout.splitlines()[1:])]
+    paths = (sorted(Path("photos", split).glob("*/*")) for split in ("train", "test"))
+    train, test = (
+        Encoder(toy_clip, precision="float32").encode_images([FileImage(str(x)) for x in each]) for each in paths
+    )
+    labels = np.repeat([*"abcd"], 10)
+    assert found == NearestCentroid().fit(train["features"], labels).predict(test["features"]).tolist()
+    results = toys.results_of(Path("run"))
+    assert (results["method"], results["last"]) == ("Nearest mean", pytest.approx(100 * (labels == found).mean()))
+    assert toys.results_of(Path("runs/run+task3_more"))["classes"] == [*"abcde"]
+
+
+def test_the_guide_gives_each_hooks_signature():
+    for kind in (Head, TaskCallback, Mechanism):
+        for name, hook in vars(kind).items():
+            if inspect.isfunction(hook) and hook.__doc__ and name != "on_fit_start":
+                arguments = ", ".join(rf"{each}(: [^`]+)?" for each in inspect.signature(hook).parameters)
+                assert re.search(rf"`{name}\({arguments}\) -> ", GUIDE), name
 
 
 def test_it_is_short_and_holds_the_features(command):
