@@ -24,7 +24,7 @@ def _watch_epochs(device):
 
     def on_train_epoch_start(module):
         start_epoch(module)
-        assert {weight.device.type for weight in module.parameters()} == {device}
+        assert {weight.device.type for weight in module.state_dict().values()} == {device}
         if module.task + 1 == len(module.scenario) and not Path("fit/results.json").exists():
             assert Path("fit/last.ckpt").exists() or module.task == module.epoch == 0
             shutil.copytree("fit", RESUMED[module.epoch])
