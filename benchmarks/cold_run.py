@@ -17,7 +17,8 @@ from jsonargparse import auto_cli
 from open_clip.transform import PreprocessCfg, image_transform_v2
 from tabulate import tabulate
 
-from cl_lightning.encoders.tower import HALF_TYPES, fastest_dtype
+from cl_lightning.encoders.dense import fastest_dtype
+from cl_lightning.encoders.tower import HALF_TYPES
 from cl_lightning.runs import verbs
 from cl_lightning.runs.config import load
 from cl_lightning.runs.experiment import Experiment

@@ -19,12 +19,12 @@ from jsonargparse import auto_cli
 from PIL import Image, ImageEnhance
 from tabulate import tabulate
 
-from cl_lightning.clip import ClipEncoder
 from cl_lightning.data.checking import check_each
 from cl_lightning.data.duplicates import screen
 from cl_lightning.data.images import decode
 from cl_lightning.data.scenes import find_scenes, thumbnail
 from cl_lightning.data.sources.folders import read_folders
+from cl_lightning.encoders import Encoder
 from cl_lightning.tasks.distributed import ALONE
 
 ENCODED, COPIED = 256, 300
@@ -34,7 +34,7 @@ def cost(root: Path, images: tuple[int, ...] = (10_000, 100_000)):
     """Print seconds. Without the search, a run still hashes and checks each image. Encoding is extrapolated."""
     source, rows = read_folders(root), []
     os.environ["CL_LIGHTNING_CACHE"] = (scratch := tempfile.TemporaryDirectory()).name
-    (encoder := ClipEncoder()).tower(torch.device("cpu"))
+    (encoder := Encoder()).tower(torch.device("cpu"))
     encoding = seconds(partial(encoder.encode_images, source.train.keyed().items[:ENCODED])) / ENCODED
 
     def run(samples, handling):

@@ -17,15 +17,12 @@ from jsonargparse import auto_cli
 from PIL import ImageFilter, ImageOps
 from tabulate import tabulate
 
-from cl_lightning.callbacks import DeepHead
-from cl_lightning.clip import ClipEncoder, ClipModule
+from cl_lightning.clip import ClipModule
 from cl_lightning.data.framing import MOST_STRETCH, whole
 from cl_lightning.data.images import FileImage
 from cl_lightning.data.pipeline import DecodedBatches, on_each_core
-from cl_lightning.heads.deep_fit import fit_layer
-from cl_lightning.heads.lda import discriminants
-from cl_lightning.heads.linear import Head, unit_parts
-from cl_lightning.heads.moments import Moments
+from cl_lightning.encoders import Encoder
+from cl_lightning.heads import DeepHead, Task
 
 SIDE, FOLDS = 224, 3
 
@@ -52,25 +49,26 @@ class Changed:
 
 def deep_head_accuracy(found, labels, text):
     widths, inputs = {name: x.shape[1] for name, x in found.items()}, torch.cat([*found.values()], dim=1)
-    head, right = DeepHead(), 0
+    right = 0
     for fold in range(FOLDS):
-        is_held, moments = torch.arange(len(labels)) % FOLDS == fold, Moments()
-        moments.add(((c, unit_parts(inputs[~is_held & (labels == c)], widths)) for c in range(len(text))), head.rank)
-        layer = fit_layer(moments, discriminants(moments, [*widths.values()], head.shrinkage), 100 * text, seed=0)
-        right += (Head(widths, *layer).logits(inputs[is_held]).argmax(1) == labels[is_held]).sum().item()
+        is_held, head = torch.arange(len(labels)) % FOLDS == fold, DeepHead()
+        head.widths, rows = widths, (~is_held).nonzero()[:, 0]
+        head.build(len(text), inputs.shape[1])
+        head.fit(Task(inputs[rows], labels[rows], [f"{label:04}" for label in range(len(text))], rows, 100 * text, 0))
+        right += (head(inputs[is_held]).argmax(1) == labels[is_held]).sum().item()
     return 100 * right / len(labels)
 
 
 def main(imagenet: Path, folders: Path, images_per_class: int = 70):
     """Print accuracies in percent: zero-shot on ImageNet's, and the deep head's by cross-validation on `folders`."""
-    encoder = ClipEncoder()
+    encoder = Encoder()
     tower = encoder.tower(torch.device("cpu"))
     stretches = {"Stretch": math.inf, "Pad": 1, f"Stretch by {MOST_STRETCH} at most, and pad": MOST_STRETCH}
     ways = {"Centre crop": tower.resize}
     ways |= {name: partial(whole, size=(SIDE, SIDE), most_stretch=most) for name, most in stretches.items()}
 
     def encode(images, way):
-        network = partial(tower, outputs=DeepHead().outputs_of(tower.depth))
+        network = partial(tower, outputs=DeepHead().outputs(encoder.layers(tower.device)))
         batches = [each.outputs for each in on_each_core(network, DecodedBatches(images, tower.cpu_batch, way))]
         return {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
 

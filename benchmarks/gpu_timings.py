@@ -45,12 +45,12 @@ def encoder(device):
     from encoder import from_files, towers_alone
     from safetensors.torch import save_file
 
-    from cl_lightning.clip import ClipEncoder
+    from cl_lightning.encoders import Encoder
 
     model, count, repeats = ("ViT-S-32", 8, 1) if device.type == "cpu" else ("ViT-B-16-quickgelu", PICTURES, 32)
     with tempfile.TemporaryDirectory() as folder:
         save_file(open_clip.create_model(model).state_dict(), weights := f"{folder}/random.safetensors")
-        clip, paths = ClipEncoder(model, weights), write_pictures(Path(folder), count) * repeats
+        clip, paths = Encoder(model, weights), write_pictures(Path(folder), count) * repeats
         batch, rows = from_files(clip, paths, device, rounds=2)
         for name, speed, _, _, cosine in rows:
             yield f"{model} on {len(paths):,} JPEGs: {name}", f"{speed:,.0f} images/s, lowest cosine {cosine:.4f}"

@@ -69,7 +69,7 @@ class TaskDataModule(LightningDataModule):
             `identical` does the first alone, and `keep` neither. With null, `keep` for a benchmark and else `scenes`.
         framing: How a picture becomes square: `whole` keeps all of it, and `crop` its centre. With null, `crop` for a
             benchmark and else `whole`. A stored model, and stored features, keep theirs.
-        skip_unreadable: List the images that cannot be read and go on without them, in place of stopping.
+        skip_unreadable: List the images that cannot be read and continue without them, in place of stopping.
         workers: Processes of each rank that decode and augment images. With null, none where the CPU also trains, and
             else one a core, up to 16.
     """

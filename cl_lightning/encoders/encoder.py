@@ -147,6 +147,3 @@ class Encoder:
         ranks.demand_same("weights of the encoder", self.weights.fingerprint)
         caches = {name: FeatureCache(self.weights.fingerprint, self.precision, self.framing, name) for name in outputs}
         return feature_table(images, keys, caches, partial(self.tower, ranks.device), ranks, are_checked)
-
-
-ClipEncoder = Encoder

@@ -29,7 +29,7 @@ class _Unchanged:
     key: bytes
 
     def __str__(self) -> str:
-        return str(self.image)
+        return f"{self.image}"
 
     def content(self) -> bytes:
         return self.image.content()

@@ -12,7 +12,6 @@ from torchvision.transforms.functional import pil_to_tensor
 
 from cl_lightning.data.framing import MOST_STRETCH, PADDING, whole
 from cl_lightning.data.pipeline import DecodedBatches, Encoded, Network, Resize, in_turn, on_each_core
-from cl_lightning.encoders.dense import fastest_dtype as fastest_dtype
 from cl_lightning.tasks.samples import Framing, ImageRef
 from cl_lightning.utils.errors import InputError
 

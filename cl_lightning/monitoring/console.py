@@ -1,8 +1,7 @@
 """What a run prints: its progress, and the summaries of `fit`, `learn` and `test`."""
 
 import sys
-from typing import Any
-from typing import cast
+from typing import Any, cast
 
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar

@@ -77,12 +77,6 @@ class FeatureOrigin:
     folder: Path | None = None  # where they were read from
     widths: dict[str, int] = field(default_factory=dict)  # of the encoder's outputs that lie side by side there
     layers: Sequence[Layers] = NO_LAYERS  # of each encoder side by side
-    depth: int = 0  # of the first encoder, for callers that know no `layers`
-
-    def __post_init__(self) -> None:
-        if self.depth and self.layers == NO_LAYERS:
-            object.__setattr__(self, "layers", (Layers("", self.depth, KINDS),))
-        object.__setattr__(self, "depth", self.layers[0].depth)
 
 
 @dataclass(frozen=True)
