@@ -36,7 +36,7 @@ def test_the_head_is_short_and_predicts_what_it_scored(command, toy_clip):
     assert len(Path("mine/nearest_mean.py").read_text().splitlines()) <= 25
     for seed, split in enumerate(("train", "test")):
         toys.write_images(Path("photos", split), "abcd", 10, seed=seed)
-    flags = [f"--model.encoder.model={toy_clip}", "--model.encoder.precision=float32"]
+    flags = [f"--model.encoder.model={toy_clip}", "--model.encoder.precision=float32", "--data.framing=crop"]
     processes.succeed(toys.fit_arguments("photos", "run", *flags, configs=["mine/nearest_mean.yaml"]), ranks=2)
     (ended,) = processes.run(["predict", "run", "photos/test"])
     assert (ended.status, "PYTHONPATH" in ended.err, ended.out) == (1, True, "")

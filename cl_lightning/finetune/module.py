@@ -173,7 +173,12 @@ class FineTuneModule(TaskModule):
         self._rates = CosineLRScheduler(optimizer, self.epochs, self.min_lr, cycle_decay=0, **warm_up)
         return optimizer
 
-    def on_train_batch_start(self, batch: Batch, batch_index: int) -> None:
+    def start_epoch(self) -> None:
         """The rate follows from the place in the task alone, so a resumed run needs no state for it."""
-        progress = batch_index / self.trainer.num_training_batches if self.lr_by_step else 0.0
-        self._rates.step(cast(int, self.epoch + progress))
+        super().start_epoch()
+        self._rates.step(self.epoch)
+
+    def on_train_batch_end(self, outputs: Any, batch: Batch, batch_index: int) -> None:
+        if self.lr_by_step:
+            self._rates.step(cast(int, self.epoch + (batch_index + 1) / self.trainer.num_training_batches))
+        super().on_train_batch_end(outputs, batch, batch_index)

@@ -34,7 +34,7 @@ def held_out_errors(phi: Tensor, targets: Tensor, fitted: int, ridges: Tensor) -
 
 
 def factorised(gram: Tensor, ridge: float) -> tuple[Tensor, float]:
-    """Return the Cholesky factor of G + λI, and λ. That is raised where G's rounding errors in float32 would drown it."""
+    """Return the Cholesky factor of G + λI, and λ. That is raised where G's rounding errors would drown it."""
     diagonal = gram.diagonal().clone()
     least = max(ridge, 2 * torch.finfo().eps * diagonal.sum().item())
     for ridge in (least * 4**step for step in range(8)):

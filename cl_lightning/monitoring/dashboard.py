@@ -60,8 +60,8 @@ class Dashboard(TaskCallback[TaskModule]):
             logger.log_hyperparams(self.settings)
         self._count_images_anew()
 
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._step = self._first_step = trainer.global_step
+    def on_epoch_begin(self, module: TaskModule) -> None:
+        self._step = self._first_step = module.global_step
 
     def on_task_start(self, module: TaskModule) -> None:
         self._count_images_anew()

@@ -81,7 +81,7 @@ def merge(base: Any, overlay: Any) -> Any:
 
 def _kept(before: Settings, module: Settings, replaced: dict[str, list[str]], name: str) -> Settings:
     """Return the settings that a config's module keeps of the one that it replaces."""
-    for path, keys in ({module["class_path"]: []} | replaced).items():
+    for path, keys in [*replaced.items(), (module["class_path"], [])]:
         if f".{path}".endswith(f".{before.get('class_path')}"):
             return {key: value for key, value in before.get("init_args", {}).items() if key in keys}
     raise InputError(f"{name} cannot follow a {before.get('class_path')}. Is it an overlay for another backbone?")

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, TypeVar, cast
 
 import torch
 import torch.nn.functional as F
-from lightning import Callback, LightningModule
+from lightning import Callback, LightningModule, Trainer
 from numpy.typing import ArrayLike
 from torch import Tensor
 
@@ -24,6 +24,13 @@ from cl_lightning.utils.plots import Drawing
 from cl_lightning.utils.seeding import stable_hash
 
 Kind = TypeVar("Kind", bound=Mechanism)
+
+
+class _EpochStart(loop.LeanCallback):
+    """Lightning calls the module's hooks after the callbacks', which would then see the last task's optimizer."""
+
+    def on_train_epoch_start(self, trainer: Trainer, module: Any) -> None:
+        module.start_epoch()
 
 
 class TaskModule(LightningModule, ABC):
@@ -154,7 +161,9 @@ class TaskModule(LightningModule, ABC):
         loop.stop_after(self.trainer, self.schedule.total)
         if not self.automatic_optimization:
             loop.leave_unwrapped(self.trainer.strategy)
-        self.task_callbacks = [each for each in cast(Any, self.trainer).callbacks if isinstance(each, TaskCallback)]
+        callbacks = cast(Any, self.trainer).callbacks
+        callbacks[:] = [_EpochStart(), *(each for each in callbacks if not isinstance(each, _EpochStart))]
+        self.task_callbacks = [each for each in callbacks if isinstance(each, TaskCallback)]
         self.mechanisms = [each for each in self.task_callbacks if isinstance(each, Mechanism)]
         for callback in self.task_callbacks:
             if not isinstance(self, kind := callback.backbone()):
@@ -185,7 +194,7 @@ class TaskModule(LightningModule, ABC):
         self.task_labels = self.data.task_labels(task)
         loop.score_after(self.trainer, self.schedule.epochs(task).stop)
 
-    def on_train_epoch_start(self) -> None:
+    def start_epoch(self) -> None:
         epoch = loop.epoch_index(self.trainer)
         torch.manual_seed(stable_hash(self.seed, epoch, self.global_rank))  # checkpoints hold no random state
         self._enter(self.schedule.task_of(epoch))

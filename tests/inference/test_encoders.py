@@ -30,7 +30,12 @@ def test_features_exports_and_moved_weights_all_predict_as_the_run(kinds, head, 
     names = [toys.write_clip(x) if x.name == "clip" else toy_encoders.write_timm(x, x.name) for x in places]
     configs = ["folder", head, encoder_flag(*names)]
     flags = [f"--{key}={value}" for key, value in toys.smaller(toys.settings_of(*configs)).items()]
-    flags += ["--trainer.accelerator=cpu", "--data.root", toys.write_images(Path("photos"), "abc", 6)]
+    flags += [
+        "--trainer.accelerator=cpu",
+        "--model.learn_held_out=false",
+        "--data.root",
+        toys.write_images(Path("photos"), "abc", 6),
+    ]
     model, fresh = (
         cl_lightning.fit(*configs, run_dir="run", flags=flags),
         [toys.photograph(n, (32, 32)) for n in range(4)],

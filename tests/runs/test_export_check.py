@@ -65,7 +65,8 @@ def test_rounding_is_no_change(precision, features, tmp_path):
 
 
 def test_a_subclass_of_a_module_returns_its_results_and_does_not_predict(features):
-    model = cl_lightning.fit("base/hdsd", flags=["--model=toys.OwnModule", "--model.epochs=1", "--data.root", features])
+    Path("own.yaml").write_text("model: {class_path: toys.OwnModule, init_args: {epochs: 1}}")
+    model = cl_lightning.fit("own.yaml", flags=["--data.root", features])
     assert model.results["last"] > 50
     with pytest.raises(cl_lightning.InputError, match="declares no `backbone`"):
         model.export("out")
