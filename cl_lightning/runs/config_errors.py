@@ -1,8 +1,13 @@
-"""Turns jsonargparse's errors into one line that names the setting, its file and the nearest match."""
+"""Turns jsonargparse's errors into one line that names the setting, its file and the nearest match.
 
+It has no public interface for that, so this file reads its messages and its actions. tests/runs/test_bad_input.py fails
+when they change.
+"""
+
+import argparse
 import inspect
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
@@ -39,7 +44,16 @@ def _parameters(settings: Settings) -> dict[str, inspect.Parameter]:
     return found
 
 
-def _known_keys(settings: Settings, flags: Iterable[str]) -> set[str]:
+def tidy_help(parser: Any, hidden: Container[str]) -> None:
+    """Hide some settings, and start with the data in place of the Trainer."""
+    for action in parser._actions:
+        if action.dest in hidden:
+            action.help = argparse.SUPPRESS
+    parser._action_groups.reverse()
+
+
+def _known_keys(settings: Settings, parser: Any) -> set[str]:
+    flags = (flag for action in parser._actions for flag in action.option_strings)
     keys = {flag.removeprefix("--") for flag in flags if not flag.endswith(("+", ".help"))}
     return {*keys, "extends", *_parameters(settings)}
 
@@ -73,18 +87,20 @@ def nearest(key: str, known: set[str]) -> str | None:
     return next(iter(found), None)
 
 
-def explain(message: str, settings: Settings, files: dict[str, Path], flags: Iterable[str]) -> str:
+def explain(message: str, settings: Settings, files: dict[str, Path], parser: Any) -> str:
     """`message` is a tree of every type that jsonargparse tried. `files` tells which config gave each key."""
     path = re.findall(r'Parser key "(.*)":', message)
     unknown = next(filter(None, (re.search(pattern, message) for pattern in UNKNOWN)), None)
     key = ".".join([*path, *(unknown.groups() if unknown else ())]).replace("init_args.", "")
     place = next((f" in {file}" for name, file in files.items() if name in (key, f"{key}.class_path")), "")
     if unknown:
-        match = nearest(key, _known_keys(settings, flags) - {key})
+        match = nearest(key, _known_keys(settings, parser) - {key})
         kind = flatten(settings).get(f"{key.rpartition('.')[0]}.class_path")
         start = f"{kind.rpartition('.')[2]} has" if kind else "There is"
-        return f"{start} no setting {key}{place and f', which is{place}'}." + f" Did you mean {match}?" * bool(match)
+        hint = " Put base/frozen.yaml before it." if key == "model.head" else f" Did you mean {match}?" if match else ""
+        return f"{start} no setting {key}{place and f', which is{place}'}.{hint}"
     lines = (line.lstrip(" -") for line in message.splitlines())
     causes = "; ".join(dict.fromkeys(line for line in lines if not re.match(SCAFFOLDING, line)))
-    way_out = ". Put that file beside the config that names it, or its folder on PYTHONPATH." * ("No module" in causes)
-    return f"bad setting {key}{place}".strip() + f": {causes}{way_out}"
+    if "No module" in causes:
+        causes += ". Put that file beside the config that names it, or its folder on PYTHONPATH."
+    return f"bad setting {key}{place}".strip() + f": {causes}"

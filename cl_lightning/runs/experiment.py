@@ -26,7 +26,7 @@ from cl_lightning.data import TaskDataModule
 from cl_lightning.encoders.settings import located
 from cl_lightning.runs import launch
 from cl_lightning.runs.config import Settings, flatten
-from cl_lightning.runs.config_errors import explain, refuse_nulls
+from cl_lightning.runs.config_errors import explain, refuse_nulls, tidy_help
 from cl_lightning.runs.folder import CheckpointIO
 from cl_lightning.runs.upgrade import upgrade_flags
 from cl_lightning.tasks import Mechanism, TaskModule
@@ -126,11 +126,7 @@ class Experiment(LightningCLI):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--run_dir", type=Path | None, help="The run folder. By default runs/CONFIG_seedN.")
-        for action in parser._actions:
-            if action.dest.removeprefix("trainer.") in FIXED:  # which are refused
-                action.help = argparse.SUPPRESS
-        groups: Any = parser._action_groups
-        groups.reverse()  # so that help starts with the data, and not with the Trainer
+        tidy_help(parser, hidden=[f"trainer.{key}" for key in FIXED])  # which are refused
         for name in self._names:  # an argument each, so that an overlay or a flag changes one and keeps the rest
             parser.add_argument(f"--mechanisms.{name}", type=Mechanism | None, help="A mechanism, or null for none.")
 
@@ -140,8 +136,7 @@ class Experiment(LightningCLI):
         except argparse.ArgumentError as error:
             flagged = {flag.removeprefix("--").partition("=")[0] for flag in self._flags}
             files = {key: file for key, file in getattr(self._settings, "files", {}).items() if key not in flagged}
-            known = (flag for action in parser._actions for flag in action.option_strings)
-            raise InputError(explain(str(error), self._settings, files, known)) from error
+            raise InputError(explain(str(error), self._settings, files, parser)) from error
         refuse_nulls(self.config.as_dict())
         for name in self._names[len(self._configured) :]:
             if self.config.mechanisms[name] is None:
