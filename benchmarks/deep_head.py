@@ -1,4 +1,4 @@
-"""The accuracy tables of docs/deep-head.md. An interrupted study goes on where it stopped.
+"""The accuracy tables of docs/deep-head.md. An interrupted study resumes where it stopped.
 
 python benchmarks/deep_head.py cifar CIFAR100_IMAGES
 python benchmarks/deep_head.py few FOLDER_WITH_TRAIN_AND_VAL

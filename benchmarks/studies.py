@@ -1,4 +1,4 @@
-"""What the accuracy studies share. Each run has its own folder, so an interrupted study goes on where it stopped."""
+"""What the accuracy studies share. Each run has its own folder, so an interrupted study resumes where it stopped."""
 
 import contextlib
 import io

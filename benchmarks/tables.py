@@ -1,4 +1,4 @@
-"""The papers' tables, which docs/papers.md describes. The same command again goes on where it stopped.
+"""The papers' tables, which docs/papers.md describes. The same command again resumes where it stopped.
 
 python benchmarks/tables.py hdsd-cifar100 [--cifar100 IMAGES_OR_FEATURES] [--seeds 1] [--jobs 2]
 """

@@ -255,7 +255,7 @@ class TaskDataModule(LightningDataModule):
 
     def learnt_images(self, with_scored: bool) -> Tensor:
         """Return the fingerprints of all images that the model learns from, in this run and before it."""
-        parts = (self.train, self.splits.selection, self.scored)[: 2 + with_scored]
+        parts = (self.train, self.splits.selection, self.scored)[: 3 if with_scored else 2]
         return torch.cat([self.learnt_before, *(fingerprints(part, self.scenario.classes) for part in parts)]).unique()
 
     def repeated_images(self) -> Tensor:

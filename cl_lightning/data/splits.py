@@ -32,7 +32,7 @@ def hold_out(samples: Samples, share: float | None, learnt_scenes: Tensor | None
     is_learnt = torch.isin(scenes, scenes[:0] if learnt_scenes is None else learnt_scenes)
     wanted = (samples.labels.bincount().double() * share).round().clamp(min=1)[labels]
     # Scenes go by their ids. Those too large for the share come later, the smallest first, and learnt ones last.
-    order = (sizes * (sizes > wanted) + len(samples) * is_learnt).argsort(stable=True)
+    order = (sizes.where(sizes > wanted, 0) + torch.where(is_learnt, len(samples), 0)).argsort(stable=True)
     order = order[labels[order].argsort(stable=True)]
     images, place = samples.labels.bincount(), places_in_class(labels, order.argsort())
     so_far = sizes[order].cumsum(0)[order.argsort()] - (images.cumsum(0) - images)[labels]

@@ -23,7 +23,7 @@ def write_json(predictions: Iterable[Prediction], out: TextIO) -> None:
     try:
         for index, prediction in enumerate(predictions):
             row = prediction._replace(probability=round(prediction.probability, 6))._asdict()
-            out.write(f"{',' * bool(index)}\n {json.dumps(row)}")
+            out.write(f"{',' if index else ''}\n {json.dumps(row)}")
             out.flush()
     finally:
         out.write("\n]\n")

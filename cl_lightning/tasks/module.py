@@ -156,7 +156,8 @@ class TaskModule(LightningModule, ABC):
         self.scenario, self.data = self.datamodule.scenario, self.datamodule.task_data()
         self.first_task = len(self.scenario) - 1 if self.parent else 0
         self.schedule = EpochSchedule(
-            (self.epochs + task * self.extra_epochs) * (task >= self.first_task) for task in range(len(self.scenario))
+            self.epochs + task * self.extra_epochs if task >= self.first_task else 0
+            for task in range(len(self.scenario))
         )
         loop.stop_after(self.trainer, self.schedule.total)
         if not self.automatic_optimization:

@@ -12,7 +12,7 @@ def printable(text: str) -> str:
 def for_csv(text: str) -> str:
     """Keep a spreadsheet from taking it for a formula."""
     is_formula = re.match(r"\s*[=+@-]", text) and not re.fullmatch(r"[+-]\d+(\.\d+)?", text)
-    return "'" * bool(is_formula) + printable(text)
+    return f"'{printable(text)}" if is_formula else printable(text)
 
 
 def for_markdown(text: str) -> str:

@@ -9,7 +9,7 @@ from cl_lightning.tasks import Mechanism, TaskModule
 
 def log_prior(old_classes: int, replayed: int, images: Tensor) -> Tensor:
     """Return the log of each seen class's samples in an epoch: its `images`, and an old one's share of `replayed`."""
-    return (images + (torch.arange(len(images)) < old_classes) * (replayed / max(old_classes, 1))).log()
+    return (images + torch.where(torch.arange(len(images)) < old_classes, replayed / max(old_classes, 1), 0)).log()
 
 
 class PriorCorrection(Mechanism[TaskModule]):

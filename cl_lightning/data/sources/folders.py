@@ -180,7 +180,7 @@ def read_folders(root: Path, wanted: Collection[str] | None = None, known: Colle
     scored = classes_in(test) if test else classes
     only_scored, only_learnt = sorted(set(scored) - set(classes)), sorted(set(classes) - set(scored))
     if unknown := [name for name in readable_names(only_scored) if name not in known]:
-        way_out = f" If its images are not sorted by class, pass {train} alone." * (only_scored == scored)
+        way_out = f" If its images are not sorted by class, pass {train} alone." if only_scored == scored else ""
         raise InputError(f"{test} has classes that {train} lacks: {some(unknown)}.{way_out}")
     if only_learnt and not known:
         raise InputError(
