@@ -4,9 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 import toys
-from lightning import Callback
 
-from cl_lightning.callbacks import BestEpoch, Ewc, InfSsm, LwfAbc, Snapshot
+from cl_lightning.callbacks import BestEpoch, InfSsm, LwfAbc, Snapshot
 from cl_lightning.finetune.augmentation import Augmentation
 from cl_lightning.tasks import Mechanism
 from cl_lightning.vim import Vim, VimModule
@@ -64,20 +63,6 @@ def test_all_who_distil_share_one_pass_of_the_old_model(monkeypatch):
     toys.train_vim(snapshot := Snapshot(), InfSsm(), LwfAbc())
     assert passes.count(False) == 2 * (3 + 2)  # epochs × the steps of the second and the third task
     assert not snapshot.weights
-
-
-class OwnEwc(Ewc):
-    """A user's subclass, which might distil."""
-
-
-@pytest.mark.parametrize(("kinds", "is_kept"), [((), False), ((Ewc,), False), ((OwnEwc,), True), ((LwfAbc,), True)])
-def test_the_old_model_is_kept_only_if_a_mechanism_may_ask_for_it(kinds, is_kept):
-    class Watch(Callback):
-        def on_train_batch_start(self, *args):
-            self.is_kept = bool(snapshot.state_dict()["weights"])
-
-    toys.train_vim(snapshot := Snapshot(), *(kind() for kind in kinds), watch := Watch(), epochs=1)
-    assert watch.is_kept == is_kept
 
 
 def test_a_task_ends_with_its_first_best_epoch_on_held_out_images(monkeypatch):

@@ -7,17 +7,8 @@ import torch
 from lightning import LightningModule, Trainer
 from torch import Tensor, nn
 
-from cl_lightning.callbacks.finetune.best_epoch import BestEpoch
-from cl_lightning.callbacks.finetune.er import Er
-from cl_lightning.callbacks.finetune.ewc import Ewc
-from cl_lightning.callbacks.finetune.mas import Mas
-from cl_lightning.callbacks.finetune.si import Si
-from cl_lightning.callbacks.finetune.xder import XDer
 from cl_lightning.finetune import FineTuneModule
 from cl_lightning.tasks import Mechanism, Step
-
-# These never ask for the old model. Any other mechanism may, at any step, and so may a subclass of these.
-NOT_DISTILLING = (BestEpoch, Er, Ewc, Mas, Si, XDer)
 
 
 class Snapshot(Mechanism[FineTuneModule]):
@@ -32,8 +23,7 @@ class Snapshot(Mechanism[FineTuneModule]):
         self._latest: Any = None
 
     def on_task_start(self, module: FineTuneModule) -> None:
-        is_wanted = any(each is not self and type(each) not in NOT_DISTILLING for each in module.mechanisms)
-        self.weights = module.copy_weights() if module.task and is_wanted else {}
+        self.weights = module.copy_weights() if module.task else {}
 
     @torch.no_grad()
     def output(self, module: FineTuneModule, step: Step) -> Any:
