@@ -20,7 +20,7 @@ from cl_lightning.data.sources.roots import read_source
 from cl_lightning.data.sources.source import Source, canonical
 from cl_lightning.data.splits import cap, fingerprints, hold_out, split_by_list, split_hash
 from cl_lightning.tasks import Batch, Scenario, TaskModule, loop
-from cl_lightning.tasks.data import TaskData
+from cl_lightning.tasks.batch import TaskData
 from cl_lightning.tasks.distributed import Ranks
 from cl_lightning.tasks.previous_run import PreviousRun
 from cl_lightning.tasks.samples import FeatureOrigin, Inputs, Samples, Subset

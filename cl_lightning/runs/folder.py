@@ -19,7 +19,7 @@ from cl_lightning.runs.config import Settings, flatten
 from cl_lightning.runs.config_errors import defaults
 from cl_lightning.runs.formats import CHECKPOINT, CONFIG, CONFIG_HEADER, RESULTS, Results, is_export
 from cl_lightning.runs.identity import differences, essence, portable
-from cl_lightning.runs.weight_check import OTHER_IMAGES, WeightCheck, change_since
+from cl_lightning.runs.provenance import OTHER_IMAGES, WeightCheck, change_since
 from cl_lightning.tasks import TaskCallback, TaskModule, loop
 from cl_lightning.tasks.distributed import Ranks
 from cl_lightning.tasks.previous_run import PreviousRun

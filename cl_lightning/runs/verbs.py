@@ -27,7 +27,7 @@ from cl_lightning.runs.export_check import ExportCheck
 from cl_lightning.runs.folder import RunFolder
 from cl_lightning.runs.identity import LEARNING, that_matter
 from cl_lightning.runs.launch import launched
-from cl_lightning.runs.weight_check import WeightCheck
+from cl_lightning.runs.provenance import WeightCheck
 from cl_lightning.tasks import TaskCallback
 from cl_lightning.tasks.previous_run import PreviousRun
 from cl_lightning.utils.errors import InputError

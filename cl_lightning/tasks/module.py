@@ -10,9 +10,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from cl_lightning.tasks import loop
-from cl_lightning.tasks.batch import Batch, Step
+from cl_lightning.tasks.batch import Batch, Step, TaskData
 from cl_lightning.tasks.callback import Mechanism, TaskCallback
-from cl_lightning.tasks.data import TaskData
 from cl_lightning.tasks.distributed import Ranks
 from cl_lightning.tasks.guards import FiniteGuard, HeapTrim, StopGuard, demand_storable
 from cl_lightning.tasks.previous_run import PreviousRun, grown
