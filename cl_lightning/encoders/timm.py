@@ -26,7 +26,7 @@ from cl_lightning.utils.files import read_text
 
 WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")  # in timm's order of preference
 RESIZE_MODES = {"center": "shortest", "squash": "squash", "border": "longest"}  # timm's names, and open_clip's
-PLAIN_LAYERS = {"norm1", "attn.qkv", "attn.proj", "ls1", "norm2", "mlp.fc1", "mlp.act", "mlp.fc2", "ls2"}
+PLAIN = {"", "norm1", "attn", "attn.qkv", "attn.proj", "ls1", "norm2", "mlp", "mlp.fc1", "mlp.act", "mlp.fc2", "ls2"}
 
 
 def _is_plain(block: Any) -> bool:
@@ -34,11 +34,7 @@ def _is_plain(block: Any) -> bool:
     if type(block) is not Block or type(block.attn) is not Attention or type(block.mlp) is not Mlp:
         return False
     idle = (nn.Identity, nn.Dropout, DropPath)
-    return {name for name, each in block.named_modules() if not isinstance(each, idle)} <= {
-        "",
-        "attn",
-        "mlp",
-    } | PLAIN_LAYERS
+    return {name for name, each in block.named_modules() if not isinstance(each, idle)} <= PLAIN
 
 
 def plain_vit(vit: Any) -> PlainViT | None:

@@ -138,6 +138,6 @@ class TunedViT(Tower):
         return found | {FEATURES: self.pool(x.float())}
 
     def _read(self, kind: str, x: Tensor) -> Tensor:
-        return (
-            x[:, 0].clone() if kind == "class" else Tokens(x[:, len(self.prefix) :].unflatten(1, self.grid)).read(kind)
-        )
+        if kind == "class":
+            return x[:, 0].clone()
+        return Tokens(x[:, len(self.prefix) :].unflatten(1, self.grid)).read(kind)

@@ -28,6 +28,10 @@ SCAFFOLDING = "Parser key|Does not validate|Subtypes:|Errors:|Problem with given
 def _parameters_below(key: str, kind: Any) -> Iterator[tuple[str, inspect.Parameter]]:
     """Yield the flags of a class's arguments, and of those that are classes of this package in turn."""
     for name, parameter in inspect.signature(kind).parameters.items():
+        if parameter.kind is parameter.VAR_KEYWORD:  # which it passes on to its base class
+            own = inspect.signature(kind).parameters
+            yield from (each for each in _parameters_below(key, kind.__base__) if each[1].name not in own)
+            continue
         yield f"{key}.{name}", parameter
         for each in (parameter.annotation, *get_args(parameter.annotation)):
             if inspect.isclass(each) and each.__module__.startswith("cl_lightning."):

@@ -2,13 +2,13 @@
 
 import logging
 from pathlib import Path
+from typing import Any
 
-from jsonargparse.typing import NonNegativeFloat, PositiveFloat, PositiveInt
+from jsonargparse.typing import PositiveInt
 from torch import Tensor
 
 from cl_lightning.data.framing import described
 from cl_lightning.finetune import FineTuneModule
-from cl_lightning.finetune.augmentation import Augmentation
 from cl_lightning.utils.errors import InputError
 from cl_lightning.utils.files import file_sha256
 from cl_lightning.vim import weights
@@ -29,15 +29,6 @@ class VimModule(FineTuneModule):
         patch_size: The side of a token, in pixels.
         image_size: The side that images are cut to. Pretrained positions are resized to suit it.
         states: Of each channel's state-space system.
-        augmentation: How images are changed.
-        lr: AdamW's learning rate, before `lr_scale`.
-        lr_scale: Task t, counted from 1, learns at lr × lr_scale^t.
-        warmup_lr: Where a task's warm-up starts.
-        min_lr: Where its cosine ends.
-        warmup_epochs: The length of the warm-up.
-        lr_by_step: Change the rate at every step, which suits few epochs. Otherwise it changes by epoch.
-        weight_decay: AdamW's, on all matrices but the positions and the class token.
-        epochs: Epochs of each task.
         scan: The selective scan's back end. With null, the one in $CL_LIGHTNING_SCAN, or else the first that works.
     """
 
@@ -52,20 +43,10 @@ class VimModule(FineTuneModule):
         patch_size: PositiveInt = 16,
         image_size: PositiveInt = 224,
         states: PositiveInt = 16,
-        augmentation: Augmentation = Augmentation(),  # noqa: B008
-        lr: NonNegativeFloat = 1e-4,
-        lr_scale: PositiveFloat = 0.5,
-        warmup_lr: NonNegativeFloat = 1e-5,
-        min_lr: NonNegativeFloat = 1e-5,
-        warmup_epochs: NonNegativeFloat = 5,
-        lr_by_step: bool = False,
-        weight_decay: NonNegativeFloat = 0.1,
-        epochs: PositiveInt = 40,
         scan: back_ends.Name | None = None,
+        **training: Any,
     ) -> None:
-        super().__init__(
-            image_size, augmentation, lr, lr_scale, warmup_lr, min_lr, warmup_epochs, lr_by_step, weight_decay, epochs
-        )
+        super().__init__(image_size, **training)
         if image_size % patch_size:
             raise InputError(f"--model.image_size {image_size} is no multiple of --model.patch_size {patch_size}.")
         sizes = {"width": width, "depth": depth, "patch_size": patch_size, "image_size": image_size, "states": states}
