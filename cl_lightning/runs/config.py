@@ -7,7 +7,7 @@ from typing import Any, get_args
 import yaml
 
 from cl_lightning.runs.formats import CONFIG_HEADER
-from cl_lightning.runs.upgrade import upgrade, upgrade_config
+from cl_lightning.runs.upgrade import upgrade_config
 from cl_lightning.tasks.scenario import BenchmarkName
 from cl_lightning.utils.errors import InputError, blame, some, suggest
 from cl_lightning.utils.files import read_text
@@ -59,7 +59,7 @@ def _layers(path: Path, children: tuple[Path, ...] = ()) -> Iterator[tuple[Path,
         raise InputError(f"{path} must hold `key: value` settings.")
     if odd := [key for key in ("model", "data", "trainer") if not isinstance(settings.get(key, {}), dict)]:
         raise InputError(f"{path}: `{odd[0]}` must hold `key: value` settings.")
-    for layer in [upgrade(settings)] if CONFIG_HEADER in text and "data" in settings else upgrade_config(settings):
+    for layer in upgrade_config(settings, is_resolved=CONFIG_HEADER in text and "data" in settings):
         bases = layer.pop("extends", None) or []
         for base in bases if isinstance(bases, list) else [bases]:
             yield from _layers(find(str(base), path.parent, but=(*children, path)), (*children, path))

@@ -12,6 +12,7 @@ import yaml
 from lightning import LightningModule, Trainer
 from lightning.pytorch.plugins import TorchCheckpointIO
 
+from cl_lightning.data.framing import framing_of
 from cl_lightning.monitoring.metrics import TaskMetrics
 from cl_lightning.runs import provenance
 from cl_lightning.runs.checkpoint import read_checkpoint, write_checkpoint
@@ -76,14 +77,16 @@ class RunFolder(TaskCallback[TaskModule]):
         if (self.path / CONFIG).exists() and CONFIG_HEADER not in read_text(self.path / CONFIG):
             raise InputError(f"A run would overwrite {self.path / CONFIG}. Pass another --run_dir.")
 
+    def _changed_settings(self, checkpoint: dict[str, Any]) -> list[str]:
+        """A user's own class may have gained an argument since. Two settings follow the run where they are null."""
+        stored, source = flatten(checkpoint["settings"]), checkpoint["results"]["provenance"]
+        implied = {key: x for key, x in defaults(self.settings).items() if key not in stored}
+        implied |= {"data.framing": framing_of(source["weights"]), "data.duplicates": source["duplicates"]["handling"]}
+        return differences(implied | essence(checkpoint["settings"]), implied | essence(self.settings))
+
     def _resume(self) -> PreviousRun:
         checkpoint = read_checkpoint(self.path / CHECKPOINT, mmap=True)
-        stored, now = flatten(checkpoint["settings"]), essence(self.settings)
-        # A user's own class may have gained an argument since, of which `upgrade` cannot know.
-        added = {
-            key for key, default in defaults(self.settings).items() if key not in stored and now.get(key) == default
-        }
-        if keys := [key for key in differences(essence(checkpoint["settings"]), now) if key not in added]:
+        if keys := self._changed_settings(checkpoint):
             raise InputError(
                 f"{self.path} holds a run with other settings of {some(keys, 10)}. Pass another --run_dir, "
                 "or delete that folder."

@@ -64,8 +64,11 @@ def upgrade(settings: Settings) -> Settings:
     return settings
 
 
-def upgrade_config(layer: Settings) -> list[Settings]:
-    """Return the layers that do today what a user's config did."""
+def upgrade_config(layer: Settings, is_resolved: bool) -> list[Settings]:
+    """Return the layers that do today what a config did: a user's, or the resolved one of a run."""
+    if is_resolved:  # the oldest runs cropped all images and kept all duplicates, as benchmarks still do
+        is_oldest = "framing" not in layer["data"] and not layer["data"].get("benchmark")
+        return [upgrade(layer), {"data": {"framing": "crop", "duplicates": "keep"} if is_oldest else {}}]
     layer = _with_classes_upgraded(layer, added={})
     if not isinstance(mechanisms := layer.get("mechanisms"), dict):
         return [layer]

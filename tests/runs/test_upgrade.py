@@ -82,6 +82,15 @@ def test_results_without_a_title_get_the_one_that_a_run_records(name, features, 
     assert upgrade.upgrade_results(old, yaml.safe_load((run / "config.yaml").read_text())) == results
 
 
+def test_an_old_runs_config_treats_images_as_that_run_did_and_resumes_it(run):
+    shutil.copytree(STORED / "v2/run", run)
+    settings = toys.settings_of(str(run / "config.yaml"))
+    assert (settings["data.framing"], settings["data.duplicates"]) == ("crop", "keep")
+    before = toys.results_of(run)["accuracy_matrix"]
+    main(["fit", f"--config={run / 'config.yaml'}", f"--data.root={STORED / 'v2/features'}", f"--run_dir={run}"])
+    assert toys.results_of(run)["accuracy_matrix"] == before
+
+
 def test_an_unfinished_deep_head_of_format_2_resumes_by_its_old_command(run):
     """It was stopped in the second of the idle epochs that its second task then had."""
     shutil.copytree(STORED / "v2/unfinished", run)
