@@ -10,11 +10,11 @@ import toys
 from PIL import Image, ImageDraw, ImageEnhance
 
 import cl_lightning
-from cl_lightning.callbacks.deep_head import MOST_FRAMES, by_scene
 from cl_lightning.cli import main
 from cl_lightning.data import TaskDataModule, scenes
 from cl_lightning.data.classes import Benchmark
 from cl_lightning.data.images import FileImage
+from cl_lightning.heads.deep import MOST_FRAMES, by_scene
 from cl_lightning.runs import verbs
 from cl_lightning.utils.errors import InputError
 
@@ -61,7 +61,7 @@ def numbers_in(samples):
 
 
 def counts(run):
-    return torch.load(Path(run, "last.ckpt"))["callbacks"]["DeepHead"]["counts"]
+    return torch.load(Path(run, "last.ckpt"))["head"]["counts"]
 
 
 def test_copies_give_the_model_and_the_score_of_one_each(toy_clip, capsys):

@@ -81,7 +81,7 @@ def test_it_scores_on_a_share_says_so_and_then_learns_from_it(toy_clip, capsys):
     assert "on 12 held-out images" in shown
     assert "has since learnt from those images too" in shown
     assert "Not scored, for want of images (1): 'one'" in shown
-    assert torch.load(run / "last.ckpt")["callbacks"]["DeepHead"]["counts"] == [60, 1]
+    assert torch.load(run / "last.ckpt")["head"]["counts"] == [60, 1]
     main(["test", str(run)])
     assert "has learnt from these images since" in capsys.readouterr().out
 
@@ -91,7 +91,7 @@ def test_test_and_validation_images_are_never_learnt(toy_clip, flag):
     for seed, split in enumerate(("train", "test")):
         toys.write_images(Path("split", split), NAMES, 10, seed=seed)
     toys.fit_folder("split/train", "run", toy_clip, flag)
-    assert torch.load("run/last.ckpt")["callbacks"]["DeepHead"]["counts"] == [10 if "root" in flag else 6] * 3
+    assert torch.load("run/last.ckpt")["head"]["counts"] == [10 if "root" in flag else 6] * 3
 
 
 def test_one_image_a_class_makes_a_model_with_no_score(toy_clip, capsys):

@@ -71,7 +71,7 @@ def test_the_learning_rate_monitor_follows_each_tasks_optimizer_in_another_logge
 def test_the_learning_rate_monitor_sees_the_rate_of_each_of_vims_steps(run):
     monitor = {"class_path": "LearningRateMonitor", "init_args": {"logging_interval": "step"}}
     toys.fit_vim(run, with_callbacks(monitor), "--trainer.log_every_n_steps=1")
-    monitored, used = ([rate for _, rate in toys.curves(run)[tag]] for tag in ("lr-AdamW/pg1", "lr/group_0"))
+    monitored, used = ([rate for _, rate in toys.curves(run)[tag]] for tag in ("lr-AdamW", "lr/group_0"))
     assert (monitored, len({*used}) > 4) == (used, True)
 
 
