@@ -15,6 +15,7 @@ from pkgutil import resolve_name
 from typing import Any, get_args
 
 from cl_lightning.runs.config import Settings, flatten
+from cl_lightning.utils.classes import find_class
 from cl_lightning.utils.errors import InputError
 
 UNKNOWN = (
@@ -25,6 +26,30 @@ UNKNOWN = (
 SCAFFOLDING = "Parser key|Does not validate|Subtypes:|Errors:|Problem with given|Given value|.*'NoneType'"
 
 
+def _own_classes(parameter: inspect.Parameter) -> list[type]:
+    kinds = (parameter.annotation, *get_args(parameter.annotation))
+    return [each for each in kinds if inspect.isclass(each) and each.__module__.startswith("cl_lightning.")]
+
+
+def check_stored(settings: Any, is_class: bool = False) -> None:
+    """Keep a checkpoint's settings from choosing what the parser imports or reads.
+
+    It takes text in place of a class for an import path or a file, and a key with dots for nested ones.
+    """
+    if isinstance(settings, list):
+        for each in settings:
+            check_stored(each, is_class)
+    elif isinstance(settings, dict):
+        if odd := [key for key in settings if not str(key).isidentifier() or key == "dict_kwargs"]:
+            raise InputError(f"The checkpoint has the setting {odd[0]!r}, which no run writes.")
+        kind = find_class(str(settings["class_path"]), object) if "class_path" in settings else None
+        classes = {key[1:] for key, each in _parameters_below("", kind) if _own_classes(each)} if kind else set()
+        for key, value in (settings | (settings.get("init_args") or {})).items():
+            check_stored(value, key in classes)
+    elif is_class and settings is not None:
+        raise InputError(f"The checkpoint has {settings!r} in place of a class's settings.")
+
+
 def _parameters_below(key: str, kind: Any) -> Iterator[tuple[str, inspect.Parameter]]:
     """Yield the flags of a class's arguments, and of those that are classes of this package in turn."""
     for name, parameter in inspect.signature(kind).parameters.items():
@@ -33,9 +58,8 @@ def _parameters_below(key: str, kind: Any) -> Iterator[tuple[str, inspect.Parame
             yield from (each for each in _parameters_below(key, kind.__base__) if each[1].name not in own)
             continue
         yield f"{key}.{name}", parameter
-        for each in (parameter.annotation, *get_args(parameter.annotation)):
-            if inspect.isclass(each) and each.__module__.startswith("cl_lightning."):
-                yield from _parameters_below(f"{key}.{name}", each)
+        for each in _own_classes(parameter):
+            yield from _parameters_below(f"{key}.{name}", each)
 
 
 def _parameters(settings: Settings) -> dict[str, inspect.Parameter]:

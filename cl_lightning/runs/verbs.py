@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,6 +22,7 @@ from cl_lightning.monitoring.events import EventLogger
 from cl_lightning.monitoring.metrics import TaskMetrics
 from cl_lightning.runs import config, formats
 from cl_lightning.runs.checkpoint import read_finished
+from cl_lightning.runs.config_errors import check_stored
 from cl_lightning.runs.experiment import Experiment
 from cl_lightning.runs.export_check import ExportCheck
 from cl_lightning.runs.folder import RunFolder
@@ -39,6 +40,15 @@ class Outcome(NamedTuple):
     results: formats.Results
     device: torch.device
     is_shown: bool  # whether this rank is the one to print it
+
+
+def _stored_settings(checkpoint: dict[str, Any], of_trainer: Sequence[str]) -> config.Settings:
+    """Return a run's settings for a new experiment. Its hardware, loggers and callbacks have no say there."""
+    stored = checkpoint["settings"]
+    settings = {key: stored[key] for key in ("seed_everything", "model", "data", "mechanisms") if key in stored}
+    check_stored(settings)
+    check_stored([settings["model"], *settings.get("mechanisms", {}).values()], is_class=True)
+    return settings | {"trainer": {key: stored["trainer"][key] for key in of_trainer}}
 
 
 def _train(experiment: Experiment, path: Path, started: float, *checks: TaskCallback) -> Outcome:
@@ -79,22 +89,21 @@ def learn(
     started = time.monotonic()
     source, checkpoint = read_finished(run)
     tasks = len(checkpoint["results"]["task_sizes"]) + 1
-    what = (
-        images.expanduser().resolve().name if isinstance(images, Path) else split_hash(images.classes, images.train)[:8]
-    )
+    if isinstance(images, Path):
+        root, in_memory, what = str(images), None, images.expanduser().resolve().name
+    else:
+        root, in_memory = None, replace(images, classes=readable_names(images.classes))
+        what = split_hash(images.classes, images.train)[:8]
     name = f"{source.resolve().parent.name.partition('+task')[0]}+task{tasks}_{what}"
     path = (run_dir or Path("runs", name)).expanduser()
     if path.resolve() == source.parent.resolve():
         raise InputError(f"{run} stays as it is. Pass another --run_dir for the new model.")
-    settings = checkpoint["settings"]
-    settings["trainer"] = {key: settings["trainer"][key] for key in LEARNING}
-    settings["data"] |= dict.fromkeys((*OWN_DATA, "split_file", "class_order", "benchmark")) | {
-        "root": str(images) if isinstance(images, Path) else None
-    }
+    settings = _stored_settings(checkpoint, of_trainer=LEARNING)
+    settings["data"] |= dict.fromkeys((*OWN_DATA, "split_file", "class_order", "benchmark")) | {"root": root}
     experiment = Experiment("learn", settings, flags, weights)
     experiment.follow(previous := PreviousRun("learn", source, checkpoint))
     data = experiment.datamodule
-    data.source = None if isinstance(images, Path) else replace(images, classes=readable_names(images.classes))
+    data.source = in_memory
     _, results, _, is_shown = _train(experiment, path, started, WeightCheck(previous))
     if is_shown:
         print("", console.additions(results, data), *console.caveats(results, data), f"Saved in {path}", sep="\n")
@@ -103,8 +112,7 @@ def learn(
 
 def test(run: Path, flags: Sequence[str], weights: Sequence[Path] = ()) -> TaskMetrics:  # noqa: PT028
     path, checkpoint = read_finished(run)
-    settings, reported = checkpoint["settings"], checkpoint["results"]
-    settings["trainer"] = {"precision": settings["trainer"]["precision"]}  # its hardware and loggers have no say here
+    settings, reported = _stored_settings(checkpoint, of_trainer=["precision"]), checkpoint["results"]
     experiment = Experiment("test", settings, flags, weights)
     experiment.follow(previous := PreviousRun("test", path, checkpoint, experiment.flagged_data()))
     data = experiment.datamodule

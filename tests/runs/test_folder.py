@@ -1,7 +1,9 @@
+import contextlib
 import json
 import resource
 import shutil
 import signal
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -171,6 +173,35 @@ def test_a_foreign_checkpoint_is_refused_and_runs_no_code(run, content, message)
     with pytest.raises(SystemExit, match=message):
         main(["test", str(run)])
     assert not Path("sprung").exists()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"trainer.callbacks": [{"class_path": "LambdaCallback", "init_args": {"on_test_start": "builtins.print"}}]},
+        {"mechanisms": {"a": {"class_path": "this.Mechanism"}}},
+        {"mechanisms": {"a": "this.Mechanism"}},
+        {"model": {"init_args": {"encoder": "this.Encoder"}}},
+        {"model": {"init_args": {"encoder.class_path": "this.Encoder"}}},
+        {
+            "model": {
+                "init_args": {
+                    "encoder": {
+                        "class_path": "cl_lightning.encoders.Concatenation",
+                        "init_args": {"encoders": ["this.Encoder"]},
+                    }
+                }
+            }
+        },
+    ],
+)
+def test_a_checkpoints_settings_choose_nothing_to_import_or_call(change, features, run, capsys):
+    toys.fit(features, run, configs=["simplecil"])
+    checkpoint = torch.load(run / "last.ckpt")
+    torch.save(checkpoint | {"settings": config.merge(checkpoint["settings"], change)}, run / "last.ckpt")
+    with contextlib.nullcontext() if "trainer.callbacks" in change else pytest.raises(SystemExit):
+        main(["test", str(run)])
+    assert ("this" in sys.modules, "Trainer object" in capsys.readouterr().out) == (False, False)
 
 
 @pytest.mark.parametrize("version", sorted(path.name for path in STORED.iterdir()))
