@@ -16,7 +16,8 @@ from cl_lightning.utils.errors import InputError
 RIDGES = 10 ** torch.arange(-8, 9, dtype=torch.float64)
 FIT_SHARE = 0.8  # of the images that choose λ. The others are held out.
 MOST_IMAGES = 5000  # that choose λ, since its time grows with their cube
-LEAST_IMAGES = 100  # below which a later task keeps the λ of the one before
+LEAST_HELD_OUT = 20  # images, below which a task does not choose λ
+DEFAULT_RIDGE = 0.1  # times the mean of ‖φ‖², until a task has chosen λ
 ROWS_AT_ONCE = 1024
 
 
@@ -55,7 +56,7 @@ class RanPac(Head):
     """
 
     title = "RanPAC"
-    saved = ("gram", "sums", "ridges")
+    saved = ("gram", "sums", "images", "chosen", "ridges")
     projection: Tensor
     weight: Tensor
 
@@ -66,7 +67,9 @@ class RanPac(Head):
         self.random_features, self.ridge, self.scale = int(random_features), ridge, float(scale)
         self.gram: list[Tensor] = []  # G's lower half
         self.sums = torch.zeros(0, self.random_features)  # Qᵀ
-        self.ridges: list[float] = []  # each task's λ
+        self.images = 0
+        self.chosen: float | None = None  # the λ of the last task that could choose one
+        self.ridges: list[float] = []  # the λ that was used after each task
 
     def build(self, classes: int, width: int) -> None:
         self.register_buffer("projection", torch.zeros(self.random_features, width))
@@ -75,16 +78,18 @@ class RanPac(Head):
     def _phi(self, features: Tensor) -> Tensor:
         return linear(features, self.projection).relu()
 
-    def _chosen_ridge(self, task: Task, generator: torch.Generator) -> float:
-        """λ governs all classes, so a few added images do not choose it anew. Whole scenes are held out."""
+    def _chosen_ridge(self, task: Task, generator: torch.Generator) -> float | None:
+        """λ governs all classes, so a few images, or those of one class, do not choose it. Scenes are held out whole."""
         rows = torch.randperm(len(task.labels), generator=generator)[:MOST_IMAGES]
-        if self.ridges and len(rows) < LEAST_IMAGES:
-            return self.ridges[-1]
         scenes = task.scenes[rows].unique(return_inverse=True)[1]
         rows = rows[torch.randperm(len(rows), generator=generator)[scenes].argsort(stable=True)]
+        fitted, held_out = rows.tensor_split([int(FIT_SHARE * len(rows))])
+        held_out = held_out[torch.isin(task.labels[held_out], task.labels[fitted])]
+        if len(held_out) < LEAST_HELD_OUT or len(task.labels[held_out].unique()) < 2:
+            return None
+        rows = torch.cat([fitted, held_out])
         targets = F.one_hot(task.labels[rows].unique(return_inverse=True)[1])
-        errors = held_out_errors(self._phi(task.features[rows]), targets, int(FIT_SHARE * len(rows)), RIDGES)
-        return RIDGES[errors.argmin()].item()
+        return RIDGES[held_out_errors(self._phi(task.features[rows]), targets, len(fitted), RIDGES).argmin()].item()
 
     def fit(self, task: Task) -> None:
         generator = torch.Generator().manual_seed(task.seed + len(self.ridges))
@@ -94,7 +99,10 @@ class RanPac(Head):
         for features, labels in zip(task.features.split(ROWS_AT_ONCE), task.labels.split(ROWS_AT_ONCE), strict=True):
             self.gram = add_gram(self.gram, phi := self._phi(features))
             self.sums.index_add_(0, labels, phi)
-        root, ridge = factorised(whole_gram(self.gram), float(self.ridge or self._chosen_ridge(task, generator)))
+        self.images += len(task.labels)
+        self.chosen = float(self.ridge) if self.ridge else self._chosen_ridge(task, generator) or self.chosen
+        gram = whole_gram(self.gram)
+        root, ridge = factorised(gram, self.chosen or DEFAULT_RIDGE * gram.trace().item() / self.images or 1.0)
         self.weight[: len(self.sums)] = solve(root, self.sums.T).T
         self.ridges.append(ridge)
 

@@ -60,6 +60,15 @@ def test_noisy_labels_choose_a_larger_ridge_and_a_few_more_images_keep_it():
     assert chosen[0][0] == chosen[0][1] < chosen[1][0] == chosen[1][1]
 
 
+@pytest.mark.parametrize("counts", [[1] * 150, [200], [3, 3]])
+def test_a_task_that_cannot_choose_the_ridge_takes_one_that_suits_the_features(counts):
+    labels = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
+    (head := RanPac(200)).build(len(counts), 8)
+    head.fit(task_of(features := 5 * torch.randn(len(labels), 8), labels, len(counts)))
+    expected = 0.1 * (features @ head.projection.T).relu().square().sum(1).mean().item()
+    assert (head.chosen, head.ridges) == (None, [pytest.approx(expected, rel=1e-4)])
+
+
 @given(st.lists(st.sampled_from([1, 2, 60]), min_size=1, max_size=4), st.sampled_from([0, 1e-3, 30]), st.booleans())
 def test_ranpac_is_finite_with_lone_images_and_copies(counts, size, are_copies):
     labels = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
