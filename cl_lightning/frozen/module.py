@@ -1,12 +1,14 @@
 """The LightningModule in which nothing trains."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import torch
 from jsonargparse.typing import PositiveFloat
-from torch import Tensor
+from torch import Tensor, nn
 
+from cl_lightning import heads
 from cl_lightning.encoders import Encoder
 from cl_lightning.frozen.base import PROMPT, EncoderModule
 from cl_lightning.heads import Head, Task, TextCosine
@@ -14,10 +16,11 @@ from cl_lightning.tasks import Batch, Mechanism, loop
 from cl_lightning.tasks.guards import demand_storable
 from cl_lightning.tasks.previous_run import PreviousRun, grown
 from cl_lightning.tasks.samples import Layers
-from cl_lightning.utils.classes import title_of
+from cl_lightning.utils.classes import find_class, title_of
 from cl_lightning.utils.errors import InputError, some
 
 STEP_HOOKS = ("extra_samples", "adjust_logits", "loss")
+BUNDLED_HEADS = [getattr(heads, name) for name in heads.__all__]  # imported, so that a config may give a bare name
 
 
 class FrozenModule(EncoderModule):
@@ -44,6 +47,13 @@ class FrozenModule(EncoderModule):
         super().__init__(encoder, prompt, logit_scale, epochs=1, extra_epochs=0)
         self.head, self.learn_held_out = head or TextCosine(), learn_held_out
         self.automatic_optimization = False
+        self.strict_loading = False  # `_check_stored` compares the heads
+        self._previous: PreviousRun | None = None
+
+    def follow(self, previous: PreviousRun) -> None:
+        super().follow(previous)
+        if previous.purpose != "resume":  # whose settings are compared as a whole
+            self._previous = previous
 
     def outputs(self, layers: Sequence[Layers]) -> list[str]:
         return self.head.outputs(layers)
@@ -71,16 +81,33 @@ class FrozenModule(EncoderModule):
             self.widths = self.widths_of(self.outputs(layers))
         head.widths = self.widths
         head.build(classes, sum(self.widths.values()))
+        if self._previous:
+            self._check_stored(self._previous)
+
+    def _check_stored(self, previous: PreviousRun) -> None:
+        """Refuse another head, and settings that change its shapes otherwise than more classes do."""
+        stored = previous.checkpoint["settings"]["model"]["init_args"].get("head")
+        kind = find_class(stored["class_path"], object) if stored else TextCosine
+        sizes, fresh = (len(previous.scenario.classes), len(self.scenario.classes)), self.state_dict()
+        shapes = (zip(x.shape, fresh[key].shape, strict=False) for key, x in previous.weights.items() if key in fresh)
+        if kind is not type(self.head) or any(old != new and (old, new) != sizes for old, new in chain(*shapes)):
+            raise InputError(f"{previous.path.parent} was learnt with another head, or another size of it.")
 
     def inherit(self, parent: PreviousRun) -> None:
-        if parent.checkpoint.get("head", {}).keys() != {*self.head.saved}:
-            raise InputError(f"The model was learnt without {title_of(self.head)}, which cannot start halfway.")
         super().inherit(parent)
-        self.head.load_statistics(parent.checkpoint["head"])
+        for name, old in parent.checkpoint["head"].items():
+            fresh = getattr(self.head, name, None)  # which `build` may have sized by the classes
+            is_grown = isinstance(fresh, Tensor) and isinstance(old, Tensor) and fresh.numel() > old.numel()
+            setattr(self.head, name, grown(old, fresh) if is_grown else old)
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         with torch.autocast(self.device.type, enabled=False):
-            return inputs, self.head(inputs)[:, : self.new_labels.stop]
+            logits = self.head(inputs)
+        if logits.ndim != 2 or logits.shape[1] < self.new_labels.stop:
+            raise InputError(
+                f"{title_of(self.head)} must return a logit for each class, not the shape {[*logits.shape]}."
+            )
+        return inputs, logits[:, : self.new_labels.stop]
 
     def configure_optimizers(self) -> list[torch.optim.Optimizer]:
         return []
@@ -101,29 +128,34 @@ class FrozenModule(EncoderModule):
 
     def _fit(self, part: str) -> None:
         features, labels, scenes = self.datamodule.current(part)
-        seen, shapes = self.new_labels.stop, {name: x.shape for name, x in self.head.state_dict().items()}
+        seen, before = self.new_labels.stop, _fixed_parts(self.head)
         text = self.logit_scale * self.text[:seen].cpu() if hasattr(self, "text") else None
         with self.ranks.together(), torch.no_grad(), torch.autocast("cpu", enabled=False):
             self.head.cpu().fit(Task(features, labels, self.scenario.classes[:seen], scenes, text, self.seed))
-            _check_state(self.head, shapes)
+            _check_state(self.head, before)
         self.head.to(self.device)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        checkpoint["head"] = self.head.statistics()
+        checkpoint["head"] = {name: getattr(self.head, name, None) for name in self.head.saved}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
-        fresh = self.state_dict()  # an unfinished run of format 3 has rows for the classes seen alone
-        checkpoint["state_dict"] = fresh | {key: grown(x, fresh[key]) for key, x in checkpoint["state_dict"].items()}
-        self.head.load_statistics(checkpoint["head"])
+        for name, value in checkpoint["head"].items():
+            setattr(self.head, name, value)
 
 
-def _check_state(head: Head, shapes: dict[str, torch.Size]) -> None:
-    """Refuse, after the first task already, a head that could not be resumed or tested as it is now."""
-    name, state = type(head).__name__, head.state_dict()
-    demand_storable(head.statistics(), name)
-    if loose := [key for key, value in vars(head).items() if isinstance(value, Tensor) and key not in head.saved]:
-        raise InputError(f"{name} would lose {some(loose)}. Register it as a buffer in `build`, or name it in `saved`.")
-    if changed := [key for key, value in state.items() if value.shape != shapes.get(key)]:
-        raise InputError(f"{name}.fit adds or reshapes {some(changed)}. Register it in `build`, for all classes.")
+def _fixed_parts(head: Head) -> dict[str, object]:
+    """Return what `fit` must not change: its tensors' shapes, and all attributes that no checkpoint holds."""
+    loose = vars(head).keys() - {*head.saved, *vars(nn.Module())}
+    return {name: repr(getattr(head, name)) for name in loose} | {key: x.shape for key, x in head.state_dict().items()}
+
+
+def _check_state(head: Head, before: dict[str, object]) -> None:
+    """Refuse, after the first task already, a head that would lose state when it is resumed, tested or learns more."""
+    demand_storable({name: getattr(head, name, None) for name in head.saved}, type(head).__name__)
+    if changed := sorted(name for name, value in _fixed_parts(head).items() if value != before.get(name)):
+        raise InputError(
+            f"{type(head).__name__}.fit changes {some(changed)}, which a checkpoint could not restore. Register a buffer "
+            "of its final shape in `build`, or name it in `saved`."
+        )

@@ -60,7 +60,7 @@ class DeepHead(Head):
         if odd := [name for name in tokens if not re.fullmatch(r"(class|mean|centre)_([1-9]|1[0-2])", name)]:
             raise InputError(f"The deep head reads class_n, mean_n or centre_n for n from 1 to 12, not {some(odd)}.")
         self.tokens, self.rank, self.shrinkage = list(tokens), int(rank), float(shrinkage)
-        self.moments = Moments()
+        self.counts, self.means, self.factors, self.panels = vars(Moments()).values()
 
     def outputs(self, layers: Sequence[Layers]) -> list[str]:
         names = []
@@ -78,14 +78,12 @@ class DeepHead(Head):
 
     def fit(self, task: Task) -> None:
         rows = ((label, task.labels == label) for label in task.labels.unique().tolist())
-        self.moments.add(
-            ((label, by_scene(unit_parts(task.features[x], self.widths), task.scenes[x])) for label, x in rows),
-            self.rank,
-        )
+        parts = ((label, by_scene(unit_parts(task.features[x], self.widths), task.scenes[x])) for label, x in rows)
+        (moments := Moments(self.counts, self.means, self.factors, self.panels)).add(parts, self.rank)  # in place
         if (count := len(task.classes)) == 1:
             return
         order = sorted(range(count), key=task.classes.__getitem__)  # so that no sample depends on the tasks
-        moments, text = self.moments.in_order(order), torch.zeros(count, 0) if task.text is None else task.text[order]
+        moments, text = moments.in_order(order), torch.zeros(count, 0) if task.text is None else task.text[order]
         found = discriminants(moments, list(self.widths.values()), self.shrinkage)
         self.weight[order], self.bias[order] = fit_layer(moments, found, text, task.seed)
         if not (self.weight.isfinite().all() and self.bias.isfinite().all()):
@@ -96,9 +94,3 @@ class DeepHead(Head):
 
     def describe(self) -> dict[str, Any]:
         return {"inner_tokens": [name for name in self.widths if not name.endswith("features")]}
-
-    def statistics(self) -> dict[str, Any]:
-        return vars(self.moments)
-
-    def load_statistics(self, statistics: dict[str, Any]) -> None:
-        self.moments = Moments(**statistics)

@@ -53,10 +53,3 @@ class Head(nn.Module, ABC):
     def describe(self) -> dict[str, Any]:
         """Return entries for the provenance in `results.json`, where the data has decided how it runs."""
         return {}
-
-    def statistics(self) -> dict[str, Any]:
-        return {name: getattr(self, name, None) for name in self.saved}
-
-    def load_statistics(self, statistics: dict[str, Any]) -> None:
-        for name, value in statistics.items():
-            setattr(self, name, value)

@@ -17,16 +17,15 @@ def merged_mean(count: int, mean: Tensor, other_count: int, other_mean: Tensor) 
     return mean + other_count / total * shift, (count * other_count / total) ** 0.5 * shift[None]
 
 
-def add_gram(panels: list[Tensor], rows: Tensor) -> list[Tensor]:
+def add_gram(panels: list[Tensor], rows: Tensor) -> None:
     """Add rowsᵀ rows to a symmetric matrix in place, or start one if there are no `panels` yet.
 
     Those are its rows, `PANEL` at a time and up to the diagonal, which halves its size and its cost.
     """
     stops = [min(start + PANEL, rows.shape[1]) for start in range(0, rows.shape[1], PANEL)]
-    panels, columns = panels or [torch.zeros((stop - 1) % PANEL + 1, stop) for stop in stops], rows.T.contiguous()
+    panels[:], columns = panels or [torch.zeros((stop - 1) % PANEL + 1, stop) for stop in stops], rows.T.contiguous()
     for panel, stop in zip(panels, stops, strict=True):
         panel += linear(columns[stop - len(panel) : stop], columns[:stop])
-    return panels
 
 
 def whole_gram(panels: list[Tensor]) -> Tensor:
@@ -68,7 +67,7 @@ class Moments:
                 mean, between = merged_mean(self.counts[label], self.means[label], count, mean)
                 spread, count = torch.cat([spread, between]), self.counts[label] + count
                 stacked = torch.cat([self.factors[label].float(), spread])
-            self.panels = add_gram(self.panels, spread)
+            add_gram(self.panels, spread)
             place, factor = slice(label, label + 1), leading_scatter(stacked, rank).half()
             self.counts[place], self.means[place], self.factors[place] = [count], [mean], [factor]
 

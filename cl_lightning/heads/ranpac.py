@@ -97,7 +97,7 @@ class RanPac(Head):
             self.projection.normal_(generator=generator)
         self.sums = F.pad(self.sums, (0, 0, 0, len(task.classes) - len(self.sums)))
         for features, labels in zip(task.features.split(ROWS_AT_ONCE), task.labels.split(ROWS_AT_ONCE), strict=True):
-            self.gram = add_gram(self.gram, phi := self._phi(features))
+            add_gram(self.gram, phi := self._phi(features))
             self.sums.index_add_(0, labels, phi)
         self.images += len(task.labels)
         self.chosen = float(self.ridge) if self.ridge else self._chosen_ridge(task, generator) or self.chosen

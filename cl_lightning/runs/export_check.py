@@ -47,7 +47,9 @@ class ExportCheck(LeanCallback):
                 classifier = classifier_of(checkpoint["backbone"])
                 description, tensors = classifier.extract(checkpoint)
                 network = classifier.restore(description | {"classes": checkpoint["results"]["classes"]}, tensors)
-                is_same = is_close(network.to(module.device)(inputs)[:, : scored.shape[1]], scored)
+                is_same = False
+                with suppress(Exception):  # a user's head may fail in any way without its run's state
+                    is_same = is_close(network.to(module.device)(inputs)[:, : scored.shape[1]], scored)
         self.is_exportable, self._has_checked = module.ranks.all_gather_object((is_same, self._has_checked))[0]
         if not self.is_exportable:
             log.warning("The scored logits are not those of the saved model, so it will neither predict nor export.")

@@ -126,7 +126,10 @@ def upgrade_results(results: dict[str, Any], settings: Settings) -> dict[str, An
 def _as_frozen(checkpoint: dict[str, Any]) -> None:
     """Make a FrozenModule's checkpoint of the deep head's, and drop the idle epochs that it has counted."""
     states, head = checkpoint["callbacks"], checkpoint.get("head", {"outputs": {}, "tensors": {}})
-    tensors = {f"head.{name}": tensor for name, tensor in head["tensors"].items()}
+    classes, tensors = len(checkpoint["results"]["classes"]), {}
+    for name, seen in head["tensors"].items():  # an unfinished run has the rows of the classes seen alone
+        tensors[f"head.{name}"] = seen.new_zeros(classes, *seen.shape[1:])
+        tensors[f"head.{name}"][: len(seen)] = seen
     checkpoint["state_dict"], checkpoint["outputs"] = (
         {"text": checkpoint["state_dict"]["text"]} | tensors,
         head["outputs"],

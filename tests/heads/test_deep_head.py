@@ -168,7 +168,7 @@ def test_neither_order_nor_tasks_change_the_head(features):
 def test_its_state_does_not_grow_with_the_images(tmp_path):
     def size(images):
         toys.train_head(toys.write_features(tmp_path / str(images), train=images), head := DeepHead(rank=4))
-        return sum(x.numel() for key in ("means", "factors", "panels") for x in head.statistics()[key])
+        return sum(x.numel() for key in ("means", "factors", "panels") for x in getattr(head, key))
 
     assert size(10) == size(100) == 6 * 5 * toys.WIDTH + toys.WIDTH**2
 

@@ -215,7 +215,7 @@ def test_what_cannot_be_learnt_is_refused_and_leaves_nothing(photos, toy_clip, f
         (("half", "nowhere", "new"), "nowhere is not a folder"),
         (("half", "upper", "new"), "'cat' and 'CAT' as the same text"),
         (("half", "second", "new", f"--model.encoder.model={elsewhere}"), "weights with another 'sha256'"),
-        (("half", "second", "new", "--model.head=cl_lightning.heads.SimpleCil"), "cannot start halfway"),
+        (("half", "second", "new", "--model.head=cl_lightning.heads.SimpleCil"), "learnt with another head"),
         (("half", "second", "new", "--mechanisms.x=cl_lightning.callbacks.PriorCorrection"), "FrozenModule has none"),
         (("vim", "second", "new", "--mechanisms.x=cl_lightning.callbacks.Ewc"), "cannot start halfway"),
         (("vim", "upper", "new"), "Add images of a second class"),
