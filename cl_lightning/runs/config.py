@@ -126,6 +126,7 @@ def load(names: Sequence[str]) -> Merged:
     last_on: Settings = {}
     files: dict[str, Path] = {}
     asked_for: dict[str, str] = {}  # mechanisms that a config switched on with `true`, and its name
+    replacer = None  # the config that last chose a module by `replaces`
     for name in names:
         layers = list(_layers(find(name)))
         if not merged and not any("class_path" in flatten(layer.get("model")) for _, layer in layers):
@@ -137,6 +138,9 @@ def load(names: Sequence[str]) -> Merged:
             special = layer.pop("for_benchmark", {})
             if not isinstance(special, dict) or special.keys() - set(get_args(BenchmarkName)):
                 raise InputError(f"{name}: the keys of `for_benchmark` must be among {some(get_args(BenchmarkName))}.")
+            if replacer not in (None, name) and "replaces" not in layer and "class_path" in layer.get("model", {}):
+                raise InputError(f"{replacer} is an overlay, and {name} would undo it. Put it after that one.")
+            replacer = name if "replaces" in layer else replacer
             merged = _apply(merged, layer, name, last_on)
             named = layer.get("mechanisms", {})
             for key, asker in asked_for.items():

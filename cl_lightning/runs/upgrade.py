@@ -13,15 +13,16 @@ from cl_lightning.tasks.titles import method_title
 Settings = dict[str, Any]
 log = logging.getLogger(__name__)
 
+ENCODER = "cl_lightning.encoders.Encoder"
 # Old class paths, and today's. The last part is also the key of a callback's state in a checkpoint.
-MOVED = {"cl_lightning.clip.ClipEncoder": "cl_lightning.encoders.Encoder"}
+MOVED = {"cl_lightning.clip.ClipEncoder": ENCODER, "ClipEncoder": ENCODER}
 # Arguments that stored settings may lack, by class path or as `data`, with the value that does what was done then.
 ADDED: dict[str, Settings] = {
     "data": {"workers": None, "selection_share": None, "duplicates": None, "framing": None, "skip_unreadable": False},
     "cl_lightning.vim.VimModule": {"scan": None},
 }
 CLIP, VIM, FROZEN = "cl_lightning.clip.ClipModule", "cl_lightning.vim.VimModule", "cl_lightning.frozen.FrozenModule"
-DEEP_HEAD, DEEP_HEAD_MECHANISM = "cl_lightning.heads.DeepHead", "cl_lightning.callbacks.DeepHead"
+DEEP_HEAD, DEEP_HEAD_MECHANISM = "cl_lightning.heads.DeepHead", ("cl_lightning.callbacks.DeepHead", "DeepHead")
 # The deep head was a mechanism on an idle ClipModule, which took these settings to no effect.
 IDLE = ("alphas", "random_start", "lr", "hierarchical_lr", "milestones", "epochs", "extra_epochs")
 # For results that do not name their method. Later mechanisms need no entry.
@@ -50,7 +51,7 @@ def _deep_head_arguments(mechanism: Settings) -> Settings:
 
 
 def _deep_head_key(mechanisms: Settings) -> str | None:
-    named = (key for key, x in mechanisms.items() if isinstance(x, dict) and x.get("class_path") == DEEP_HEAD_MECHANISM)
+    named = (key for key, x in mechanisms.items() if isinstance(x, dict) and x.get("class_path") in DEEP_HEAD_MECHANISM)
     return next(named, None)
 
 
@@ -72,6 +73,8 @@ def upgrade_config(layer: Settings, is_resolved: bool) -> list[Settings]:
     layer = _with_classes_upgraded(layer, added={})
     if not isinstance(mechanisms := layer.get("mechanisms"), dict):
         return [layer]
+    if mechanisms.get("deep_head") in (True, *DEEP_HEAD_MECHANISM):
+        mechanisms["deep_head"] = {"class_path": "DeepHead"}
     if key := _deep_head_key(mechanisms):
         return [layer, {"extends": "deep_head.yaml", "model": _deep_head_arguments(mechanisms.pop(key))}]
     if (old := mechanisms.get("deep_head", True)) is None or (isinstance(old, dict) and "class_path" not in old):
@@ -169,7 +172,7 @@ def upgrade_description(description: dict[str, Any]) -> dict[str, Any]:
     if description["backbone"] != "clip":
         return description
     arguments = dict(description["encoder"])
-    encoder = {"class_path": MOVED["cl_lightning.clip.ClipEncoder"], "sha256": arguments.pop("sha256")}
+    encoder = {"class_path": ENCODER, "sha256": arguments.pop("sha256")}
     head = {"class_path": {"deep": DEEP_HEAD, "fmm": "cl_lightning.heads.TextCosine"}[description["head"]]}
     return description | {
         "encoder": encoder | {"init_args": arguments},

@@ -44,6 +44,7 @@ MISTAKES = {
     "--config base/hdsd --data.root empty": "no training images of 'dog'",
     "--config base/hdsd --data.root features --model.encoder.model ViT-B-32": "come from another encoder",
     "--config digits --model.head SimpleCil": "Put base/frozen.yaml before it",
+    "--config ranpac --config digits": "ranpac is an overlay, and digits would undo it",
     "--config digits --config inf_ssm": "an overlay for another backbone?",
     "--config vim_digits --config deep_head": "an overlay for another backbone?",
     "--config vim_digits --mechanisms.hlm Hlm": "Hlm works on a ClipModule, not a VimModule",

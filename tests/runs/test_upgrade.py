@@ -69,6 +69,8 @@ def test_the_deep_heads_settings_as_a_mechanism_are_the_heads():
     assert resolved(flags=flags) == today
     old = "mechanisms: {h: {class_path: cl_lightning.callbacks.DeepHead, init_args: {rank: 3, learn_held_out: true}}}"
     assert resolved(old) == today
+    for text in ("{deep_head: true}", "{deep_head: {class_path: DeepHead}}"):
+        assert resolved(f"{{mechanisms: {text}, model: {{encoder: {{class_path: ClipEncoder}}}}}}") == resolved()
     assert resolved("mechanisms: {deep_head: null}")["model.head"] is None
 
 
