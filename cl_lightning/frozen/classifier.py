@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from cl_lightning.data.framing import framing_of
 from cl_lightning.data.pipeline import PROBABILITIES, Encoded
-from cl_lightning.encoders import settings as encoder_settings
+from cl_lightning.encoders.settings import restore as restore_encoder
 from cl_lightning.heads import Head
 from cl_lightning.tasks.samples import ImageRef
 from cl_lightning.utils.classes import find_class
@@ -48,7 +48,7 @@ class FrozenClassifier:
 
     def __init__(self, description: dict[str, Any], tensors: dict[str, Tensor], device: torch.device) -> None:
         self.head, self.outputs = self.restore(description, tensors).to(device), list(description["outputs"])
-        encoder = encoder_settings.restore(description["encoder"])
+        encoder = restore_encoder(description["encoder"])
         if description["encoder"]["sha256"] not in (None, encoder.sha256):
             raise InputError(f"The model was learnt on other weights than {encoder} now holds.")
         encoder.framing = framing_of(description)

@@ -20,7 +20,7 @@ from cl_lightning.utils.classes import find_class, title_of
 from cl_lightning.utils.errors import InputError, some
 
 STEP_HOOKS = ("extra_samples", "adjust_logits", "loss")
-BUNDLED_HEADS = [getattr(heads, name) for name in heads.__all__]  # imported, so that a config may give a bare name
+BUNDLED_HEADS = [getattr(heads, name) for name in dir(heads)]  # imported, so that a config may give a bare name
 
 
 class FrozenModule(EncoderModule):
@@ -97,8 +97,9 @@ class FrozenModule(EncoderModule):
         super().inherit(parent)
         for name, old in parent.checkpoint["head"].items():
             fresh = getattr(self.head, name, None)  # which `build` may have sized by the classes
-            is_grown = isinstance(fresh, Tensor) and isinstance(old, Tensor) and fresh.numel() > old.numel()
-            setattr(self.head, name, grown(old, fresh) if is_grown else old)
+            if isinstance(fresh, Tensor) and isinstance(old, Tensor) and fresh.numel() > old.numel():
+                old = grown(old, fresh)
+            setattr(self.head, name, old)
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         with torch.autocast(self.device.type, enabled=False):
@@ -156,6 +157,6 @@ def _check_state(head: Head, before: dict[str, object]) -> None:
     demand_storable({name: getattr(head, name, None) for name in head.saved}, type(head).__name__)
     if changed := sorted(name for name, value in _fixed_parts(head).items() if value != before.get(name)):
         raise InputError(
-            f"{type(head).__name__}.fit changes {some(changed)}, which a checkpoint could not restore. Register a buffer "
-            "of its final shape in `build`, or name it in `saved`."
+            f"{type(head).__name__}.fit changes {some(changed)}, which a checkpoint could not restore. Register a "
+            "buffer of its final shape in `build`, or name it in `saved`."
         )

@@ -79,7 +79,7 @@ class RanPac(Head):
         return linear(features, self.projection).relu()
 
     def _chosen_ridge(self, task: Task, generator: torch.Generator) -> float | None:
-        """λ governs all classes, so a few images, or those of one class, do not choose it. Scenes are held out whole."""
+        """λ governs all classes, so a few images, or those of one class, do not choose it. Scenes stay whole."""
         rows = torch.randperm(len(task.labels), generator=generator)[:MOST_IMAGES]
         scenes = task.scenes[rows].unique(return_inverse=True)[1]
         rows = rows[torch.randperm(len(rows), generator=generator)[scenes].argsort(stable=True)]

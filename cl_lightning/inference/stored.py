@@ -51,7 +51,8 @@ class StoredModel:
         if not checkpoint["is_exportable"]:
             raise InputError(
                 f"{run} was scored by logits that its checkpoint cannot reproduce, as when a hook replaces them. "
-                "To predict and export, write the classifier as a Head that reads its buffers alone (docs/writing-a-method.md)."
+                "To predict and export, write the classifier as a Head that reads its buffers alone "
+                "(docs/writing-a-method.md)."
             )
         with blame(f"{run} has layers that only its own mechanisms can run", *MISFITS):
             description, tensors = classifier_of(backbone).extract(checkpoint)

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from jsonargparse import Namespace
 from lightning import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
@@ -155,14 +154,18 @@ class Experiment(LightningCLI):
             if isinstance(self.config.data[key], Path):
                 self.config.data[key] = self.config.data[key].expanduser().absolute()
         if self.config.get("model.init_args.encoder"):
-            given = yaml.safe_load(self.parser.dump(self.config, skip_unset=False))["model"]["init_args"]["encoder"]
+            given = self._dumped()["model"]["init_args"]["encoder"]
             if (found := located(given, self._weights)) != given:
                 self.config = self.parser.parse_object({"model": {"init_args": {"encoder": found}}}, self.config)
         elif self._weights:
             raise InputError("--weights is for `model.encoder`. Vim takes its first weights as --model.pretrained.")
 
+    def _dumped(self) -> Settings:
+        with blame("the settings cannot be stored in config.yaml", yaml.YAMLError, TypeError, ValueError):
+            return yaml.safe_load(self.parser.dump(self.config, skip_unset=False))
+
     def instantiate_classes(self) -> None:
-        self.resolved: Settings = yaml.safe_load(self.parser.dump(self.config, skip_unset=False))
+        self.resolved = self._dumped()
         self.resolved.pop("run_dir")
         try:
             self.config_init = self.parser.instantiate(self.config)
@@ -173,11 +176,8 @@ class Experiment(LightningCLI):
     def flagged_data(self) -> frozenset[str]:
         """Name the data's settings that the flags give, whatever the configs say."""
         others = json.dumps({key: x for key, x in self._settings.items() if key != "data"}, default=str)
-        return frozenset(
-            self.parser.parse_args(["--config", others, *self._arguments[2:]], defaults=False)
-            .get("data", Namespace())
-            .keys()
-        )
+        flagged = self.parser.parse_args(["--config", others, *self._arguments[2:]], defaults=False)
+        return frozenset(flagged.as_dict().get("data", ()))
 
     def follow(self, previous: PreviousRun) -> None:
         self.model.follow(previous)

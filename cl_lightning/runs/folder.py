@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import yaml
 from lightning import LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 
 from cl_lightning.data.framing import framing_of
@@ -41,6 +42,16 @@ class CheckpointIO(TorchCheckpointIO):
 
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         return read_checkpoint(Path(path))
+
+
+def prepare_checkpoints(trainer: Trainer, folder: Path) -> None:
+    """Have a `ModelCheckpoint` write below the run folder by default, whatever the logger."""
+    for each in (each for each in trainer.checkpoint_callbacks if isinstance(each, ModelCheckpoint)):
+        each.dirpath = each.dirpath or str(folder.absolute() / "checkpoints")
+        if Path(each.dirpath).resolve() == folder.resolve():
+            raise InputError(f"ModelCheckpoint could overwrite the run's own in {folder}. Give it another dirpath.")
+        if each.save_weights_only:
+            raise InputError("ModelCheckpoint's save_weights_only would leave out the settings, which `load` needs.")
 
 
 class RunFolder(TaskCallback[TaskModule]):
@@ -99,11 +110,6 @@ class RunFolder(TaskCallback[TaskModule]):
 
     def on_build(self, module: TaskModule) -> None:
         self._module = module
-        for other in module.trainer.checkpoint_callbacks:
-            if Path(getattr(other, "dirpath", None) or "/").resolve() == self.path.resolve():
-                raise InputError(
-                    f"{type(other).__name__} could overwrite {self.path / CHECKPOINT}. Give it another dirpath."
-                )
         began_from = module.describe().get("sha256"), module.parent and module.parent.sha256
         module.ranks.demand_same("weights to start from", began_from)
         if self.results:

@@ -17,6 +17,8 @@ import torch.distributed as dist
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEnvironment, TorchElasticEnvironment
 from lightning.pytorch.strategies import SingleDeviceStrategy
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities.seed import isolate_rng
 from torch.nn.parallel import DistributedDataParallel
 
 from cl_lightning.runs.config import Settings
@@ -121,6 +123,18 @@ def _start(trainer: Trainer) -> None:
 
 
 @contextmanager
+def own_random_state() -> Iterator[None]:
+    """A run seeds the global generators, and later Trainers through a variable. Give a program its own state back."""
+    seed = os.environ.get("PL_GLOBAL_SEED")
+    try:
+        with isolate_rng(include_cuda=torch.cuda.is_initialized()):
+            yield
+    finally:
+        os.environ.pop("PL_GLOBAL_SEED", None)
+        os.environ.update({"PL_GLOBAL_SEED": seed} if seed else {})
+
+
+@contextmanager
 def launched(trainer: Trainer, settings: Settings) -> Iterator[Ranks]:
     """Connect the ranks ahead of the Trainer, so that they can check things together before it runs."""
     loop.leave_signals_alone(trainer)
@@ -130,7 +144,8 @@ def launched(trainer: Trainer, settings: Settings) -> Iterator[Ranks]:
         with (ranks := Ranks.of(trainer)).together():
             if keys := differences(ranks.all_gather_object(own := essence(settings))[0], own):
                 raise InputError(f"Ranks 0 and {ranks.rank} were started with other settings of {some(keys, 10)}.")
-        yield ranks
+        with blame("bad --trainer setting", MisconfigurationException):
+            yield ranks
     except SystemExit as exit:  # Lightning's answer to Ctrl-C, after which it ignores the next
         if not isinstance(exit.__context__, KeyboardInterrupt):
             raise

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from lightning.pytorch.loggers.logger import DummyLogger
 
 from cl_lightning.data.classes import readable_names
 from cl_lightning.data.datamodule import OWN_DATA
@@ -25,9 +26,9 @@ from cl_lightning.runs.checkpoint import read_finished
 from cl_lightning.runs.config_errors import check_stored
 from cl_lightning.runs.experiment import Experiment
 from cl_lightning.runs.export_check import ExportCheck
-from cl_lightning.runs.folder import RunFolder
+from cl_lightning.runs.folder import RunFolder, prepare_checkpoints
 from cl_lightning.runs.identity import LEARNING, that_matter
-from cl_lightning.runs.launch import launched
+from cl_lightning.runs.launch import launched, own_random_state
 from cl_lightning.runs.provenance import WeightCheck
 from cl_lightning.tasks import TaskCallback
 from cl_lightning.tasks.previous_run import PreviousRun
@@ -63,14 +64,16 @@ def _train(experiment: Experiment, path: Path, started: float, *checks: TaskCall
     progress = [] if chosen.enable_progress_bar is False else [TaskProgress(metrics)]
     trainer = experiment.make_trainer(
         [*checks, metrics, ExportCheck(), board, folder, *progress],
-        logger=False if is_own_logger else chosen.logger,
+        logger=DummyLogger() if is_own_logger else chosen.logger,
         default_root_dir=chosen.default_root_dir or path,  # under SLURM, Lightning resumes any hpc_*.ckpt in it
     )
+    prepare_checkpoints(trainer, path)
     with launched(trainer, experiment.resolved) as ranks, folder.claimed(ranks, experiment.follow) as checkpoint:
         trainer.fit(experiment.model, datamodule=experiment.datamodule, ckpt_path=checkpoint)
     return Outcome(path, folder.results, ranks.device, trainer.is_global_zero)
 
 
+@own_random_state()
 def fit(settings: config.Settings, name: str, flags: Sequence[str], weights: Sequence[Path] = ()) -> Outcome:
     started = time.monotonic()
     experiment = Experiment("fit", settings, flags, weights)
@@ -83,6 +86,7 @@ def fit(settings: config.Settings, name: str, flags: Sequence[str], weights: Seq
     return outcome
 
 
+@own_random_state()
 def learn(
     run: Path, images: Path | Source, run_dir: Path | None, flags: Sequence[str], weights: Sequence[Path] = ()
 ) -> Path:

@@ -40,6 +40,15 @@ def test_fit_returns_the_model_with_its_results_and_resumes(features, monkeypatc
             cl_lightning.fit("simplecil", flags=flags + more)
 
 
+def test_fit_leaves_the_callers_random_numbers_alone(features):
+    def draws(between):
+        np.random.seed(5), torch.manual_seed(5)
+        between()
+        return np.random.rand(), torch.rand(1).item()
+
+    assert draws(lambda: cl_lightning.fit("simplecil", flags=["--data.root", features])) == draws(lambda: None)
+
+
 def test_every_form_of_an_image_gets_its_files_prediction(model):
     path = Path("photos/cat/0.png")
     pixels = np.array(Image.open(path))

@@ -61,7 +61,8 @@ def test_callbacks_can_monitor_scores_and_losses(features, run):
 def test_the_learning_rate_monitor_follows_each_tasks_optimizer_in_another_logger(features, run):
     logger = {"class_path": "CSVLogger", "init_args": {"save_dir": "logs"}}
     flags = ["--model.milestones=[1,2]", "--model.lr=0.1", f"--trainer.logger={json.dumps(logger)}"]
-    results = toys.fit(features, run, with_callbacks("LearningRateMonitor"), *flags)
+    results = toys.fit(features, run, with_callbacks("LearningRateMonitor", EACH_TASK), *flags)
+    assert len([*run.glob("checkpoints/*")]) == 3
     rows = list(csv.DictReader(next(Path("logs").rglob("metrics.csv")).read_text().splitlines()))
     rates, seen = ([float(row[key]) for row in rows if row[key]] for key in ("lr-Adam/pg1", "accuracy/seen"))
     assert (rates, seen[-1]) == (pytest.approx([0.1, 0.01, 0.001] * 3), pytest.approx(results["last"]))
@@ -73,6 +74,13 @@ def test_the_learning_rate_monitor_sees_the_rate_of_each_of_vims_steps(run):
     toys.fit_vim(run, with_callbacks(monitor), "--trainer.log_every_n_steps=1")
     monitored, used = ([rate for _, rate in toys.curves(run)[tag]] for tag in ("lr-AdamW", "lr/group_0"))
     assert (monitored, len({*used}) > 4) == (used, True)
+
+
+def test_a_callback_that_needs_a_logger_finds_the_runs_own(features, run):
+    stats = {"class_path": "DeviceStatsMonitor", "init_args": {"cpu_stats": False}}
+    assert toys.fit(features, run, with_callbacks(stats))["last"] > 50
+    with pytest.raises(SystemExit, match="no logger"):
+        toys.fit(features, "other", with_callbacks("LearningRateMonitor"), "--trainer.logger=false")
 
 
 def test_a_mechanisms_own_self_log_reaches_tensorboard(features, run):
@@ -91,6 +99,8 @@ def test_a_mechanisms_own_self_log_reaches_tensorboard(features, run):
     [
         ({"class_path": "EarlyStopping", "init_args": {"monitor": "loss/total"}}, "EarlyStopping cannot be used"),
         ({"class_path": "ModelCheckpoint", "init_args": {"dirpath": "run"}}, "could overwrite"),
+        ({"class_path": "ModelCheckpoint", "init_args": {"save_weights_only": True}}, "would leave out the settings"),
+        ({"class_path": "Timer"}, "cannot be stored"),
     ],
 )
 def test_callbacks_that_would_spoil_a_run_are_refused_in_one_line(callback, message, features, run):
