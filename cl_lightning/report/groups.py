@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import groupby, starmap, zip_longest
 from statistics import fmean, stdev
 from typing import NamedTuple, TypeVar
 
@@ -57,6 +57,15 @@ class Row:
         return ", ".join(f"{flag} {values['run']} (paper: {values['paper']})" for flag, values in differences.items())
 
 
+def _encoder_title(model: str, pretrained: str | None, image_size: str | None) -> str:
+    """
+    >>> [_encoder_title("ViT-B-16", "openai", "null"), _encoder_title("local-dir:cnn", "", "64")]
+    ['ViT-B-16 (openai)', 'local-dir:cnn (its own weights) at 64 pixels']
+    """
+    start = "from random weights" if pretrained == "none" else pretrained or "its own weights"
+    return f"{model} ({start})" + ("" if image_size in (None, "", "null") else f" at {image_size} pixels")
+
+
 @dataclass
 class Group:
     """Rows that had one protocol, and after them those of joint training on the same data."""
@@ -74,9 +83,8 @@ class Group:
         protocol, weights = self.protocol, self.protocol.weights
         counted = [(len([*same]), size) for size, same in groupby(protocol.task_sizes)]
         sizes = " and ".join(f"{count} {'task' if count == 1 else 'tasks'} of {size}" for count, size in counted)
-        start = weights.get("pretrained") or "its own weights"
-        encoder = f"{weights['model']} ({'from random weights' if start == 'none' else start})"
-        encoder += f" at {weights['image_size']} pixels" if "image_size" in weights else ""
+        parts = (weights.get(key, "").split(" + ") for key in ("model", "pretrained", "image_size"))
+        encoder = " + ".join(starmap(_encoder_title, zip_longest(*parts)))
         images = f"{protocol.coverage.images:,} {protocol.scored_on} image"
         images += "" if protocol.coverage.images == 1 else "s"
         images += f" of {protocol.coverage.of_classes}" if self.is_partial else ""
