@@ -112,8 +112,8 @@ def test_an_unfinished_deep_head_of_format_2_resumes_by_its_old_command(run):
     torch.testing.assert_close(*(read_checkpoint(Path(each, "last.ckpt"))["head"] for each in (run, "whole")))
 
 
-@pytest.mark.parametrize("version", ["v1", "v2"])
-def test_an_export_of_format_1_has_the_head_that_its_run_scored(version):
+@pytest.mark.parametrize("version", ["v1", "v2", "v4"])
+def test_a_stored_export_has_the_head_that_its_run_scored(version):
     stored, test = (
         StoredModel.read(STORED / version / "export_of_head"),
         load_file(STORED / version / "features/test.safetensors"),
