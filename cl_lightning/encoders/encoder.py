@@ -3,6 +3,7 @@
 import hashlib
 import shlex
 from collections.abc import Sequence
+from dataclasses import astuple
 from functools import cached_property, partial
 from typing import Literal
 
@@ -32,6 +33,8 @@ class Encoder:
         pretrained: The tag of published weights, or a weights file. By default, it is `openai` for open_clip and the
             name's own tag for timm. A repository brings its own weights.
         image_size: Resize images to this, in place of the size that the model was trained on.
+        normalise: With false, pixels lie in [0, 1], in place of the model's own mean and deviation. Most published
+            results on ImageNet-21k's weights have that.
         precision: With `auto`, the fastest that the hardware has: see docs/encoder.md.
     """
 
@@ -41,8 +44,9 @@ class Encoder:
         pretrained: str | None = None,
         image_size: PositiveInt | None = None,
         precision: Literal["auto", "float32"] = "auto",
+        normalise: bool = True,
     ) -> None:
-        self._given = Weights(model, pretrained or None, image_size and int(image_size))
+        self._given = Weights(model, pretrained or None, image_size and int(image_size), normalise)
         self.precision = precision
         self.framing: Framing = "crop"  # which the data or a stored model sets
         self._tower: Tower | None = None
@@ -53,8 +57,7 @@ class Encoder:
     @cached_property
     def weights(self) -> Weights:
         """A model that no family knows counts as a CLIP. Its stored features can be used, and loading it fails."""
-        settings = self._given.model, self._given.pretrained, self._given.image_size
-        return find_weights(*settings) or ClipWeights(*settings)
+        return find_weights(self._given) or ClipWeights(*astuple(self._given))
 
     @property
     def has_text(self) -> bool:
@@ -103,14 +106,19 @@ class Encoder:
 
     def _check_names(self, stored: FeatureOrigin) -> None:
         theirs, ours = stored.encoder, self.names
-        if keys := [key for key in ("model", "pretrained", "image_size") if theirs.get(key) != ours.get(key)]:
+        if keys := [
+            key for key in ("model", "pretrained", "image_size", "normalise") if theirs.get(key) != ours.get(key)
+        ]:
             if any(" + " in names.get("model", "") for names in (theirs, ours)):
                 theirs_alone, ours_alone = ({key: names.get(key) for key in keys} for names in (theirs, ours))
                 raise InputError(
                     f"The features in {stored.folder} come from another encoder: {theirs_alone}, not {ours_alone}. "
                     "To use them, pass the config that they were encoded with."
                 )
-            flags = " ".join(f"--model.encoder.{key} {shlex.quote(theirs.get(key, 'null'))}" for key in keys)
+            flags = " ".join(
+                f"--model.encoder.{key} {shlex.quote(theirs.get(key, 'true' if key == 'normalise' else 'null'))}"
+                for key in keys
+            )
             raise InputError(f"The features in {stored.folder} come from another encoder. To use them, pass {flags}.")
 
     @torch.no_grad()
@@ -145,5 +153,6 @@ class Encoder:
     ) -> tuple[Tensor, dict[str, int]]:
         """Return the outputs side by side, and their widths. Each rank reads or encodes its share of the rows."""
         ranks.demand_same("weights of the encoder", self.weights.fingerprint)
-        caches = {name: FeatureCache(self.weights.fingerprint, self.precision, self.framing, name) for name in outputs}
+        identity = self.weights.fingerprint + ("" if self._given.normalise else " raw"), self.precision, self.framing
+        caches = {name: FeatureCache(*identity, name) for name in outputs}
         return feature_table(images, keys, caches, partial(self.tower, ranks.device), ranks, are_checked)

@@ -205,6 +205,7 @@ class ClipWeights(Weights):
         crop = Compose(image_transform_v2(PreprocessCfg(**config), is_train=False).transforms[:-2])
         description = {key: config[key] for key in ("size", "interpolation", "resize_mode")}
         preprocessing = Preprocessing(to_2tuple(config["size"]), config["mean"], config["std"], crop, description)
+        preprocessing = self.as_asked(preprocessing)
         if not plain_vit(visual):
             return (ClipTimmTower if isinstance(visual, TimmModel) else ClipTower)(visual, preprocessing, dtype, device)
         tower = TunedViT(visual, preprocessing, dtype, device, plain_vit)

@@ -204,7 +204,7 @@ class TimmWeights(Weights):
 
     def load_tower(self, dtype: torch.dtype, device: torch.device) -> Tower:
         network = self.load()
-        preprocessing = _preprocessing(resolve_data_config({"img_size": self.image_size}, model=network))
+        preprocessing = self.as_asked(_preprocessing(resolve_data_config({"img_size": self.image_size}, model=network)))
         if not plain_vit(network) or network.patch_embed.img_size != preprocessing.size:
             return TimmTower(network, preprocessing, dtype, device)
         tower = TunedViT(network, preprocessing, dtype, device, plain_vit)

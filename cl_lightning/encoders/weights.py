@@ -7,7 +7,7 @@ import pickle
 import pkgutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -18,11 +18,12 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from cl_lightning.encoders.tower import MISFITS, Tower
+from cl_lightning.encoders.tower import MISFITS, Preprocessing, Tower
 from cl_lightning.utils.errors import InputError, blame
 from cl_lightning.utils.files import file_sha256
 
 LOADING_FAULTS = (*MISFITS, OSError, EOFError, ImportError, SafetensorError, pickle.UnpicklingError)
+RAW_PIXELS = {"normalise": "false"}
 DOWNLOAD_FAULTS = (OSError, RuntimeError, ValueError)
 
 
@@ -54,6 +55,7 @@ class Weights:
     model: str
     pretrained: str | None = None
     image_size: int | None = None
+    normalise: bool = True
 
     has_text: ClassVar[bool] = False
     config_file: ClassVar[str | None] = None  # by which the family's repositories are known
@@ -81,6 +83,10 @@ class Weights:
 
     def load_tower(self, dtype: torch.dtype, device: torch.device) -> Tower:
         raise NotImplementedError
+
+    def as_asked(self, preprocessing: Preprocessing) -> Preprocessing:
+        """Return the weights' own preprocessing, or that without its normalisation."""
+        return preprocessing if self.normalise else preprocessing._replace(mean=(0.0,) * 3, std=(1.0,) * 3)
 
     def text_features(self, texts: Sequence[str]) -> Iterator[tuple[Sequence[str], Tensor]]:
         """Yield the texts in batches, with their features. A family that `has_text` defines this."""
@@ -111,7 +117,7 @@ class Weights:
         if model.startswith("local-dir:"):
             model = f"local-dir:{Path(model.partition(':')[2]).name}"
         size = {"image_size": str(self.image_size)} if self.image_size else {}
-        return {"model": model, "pretrained": Path(pretrained).name} | size
+        return {"model": model, "pretrained": Path(pretrained).name} | size | ({} if self.normalise else RAW_PIXELS)
 
     def moved_to(self, copy: Path) -> dict[str, str]:
         """Return the encoder's settings for a local copy of these weights."""
@@ -173,10 +179,10 @@ def families() -> list[type[Weights]]:
     return sorted(Weights.__subclasses__(), key=lambda family: family.__module__)
 
 
-def find_weights(model: str, pretrained: str | None, image_size: int | None) -> Weights | None:
+def find_weights(given: Weights) -> Weights | None:
     """Ask the families in the order of their modules' names, and return the weights of the first that has the model."""
     for family in families():
-        weights = family(model, pretrained, image_size)
+        weights = family(*astuple(given))
         if weights.is_repository:
             if family.config_file and weights.repository_file(family.config_file):
                 return weights

@@ -88,6 +88,7 @@ class Group:
         images = f"{protocol.coverage.images:,} {protocol.scored_on} image"
         images += "" if protocol.coverage.images == 1 else "s"
         images += f" of {protocol.coverage.of_classes}" if self.is_partial else ""
+        encoder += ", without normalisation" if "normalise" in weights else ""
         return f"{self.number}. {protocol.benchmark or 'Own data'}, {sizes} classes, {images}, {encoder}"
 
     @property

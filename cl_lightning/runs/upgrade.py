@@ -20,6 +20,7 @@ MOVED = {"cl_lightning.clip.ClipEncoder": ENCODER, "ClipEncoder": ENCODER}
 ADDED: dict[str, Settings] = {
     "data": {"workers": None, "selection_share": None, "duplicates": None, "framing": None, "skip_unreadable": False},
     "cl_lightning.vim.VimModule": {"scan": None},
+    ENCODER: {"normalise": True},
 }
 CLIP, VIM, FROZEN = "cl_lightning.clip.ClipModule", "cl_lightning.vim.VimModule", "cl_lightning.frozen.FrozenModule"
 DEEP_HEAD, DEEP_HEAD_MECHANISM = "cl_lightning.heads.DeepHead", ("cl_lightning.callbacks.DeepHead", "DeepHead")
@@ -33,6 +34,8 @@ ASSUMED_IMAGES = 100  # behind each Gaussian of a version 1 checkpoint, which di
 
 
 def _with_classes_upgraded(settings: Any, added: dict[str, Settings]) -> Any:
+    if isinstance(settings, list):
+        return [_with_classes_upgraded(each, added) for each in settings]
     if not isinstance(settings, dict):
         return settings
     settings = {key: _with_classes_upgraded(value, added) for key, value in settings.items()}

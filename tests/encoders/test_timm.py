@@ -8,9 +8,10 @@ import torch.nn.functional as F
 import toys
 from PIL import Image
 from safetensors.torch import save_file
+from torchvision.transforms.functional import pil_to_tensor
 from toy_encoders import write_timm
 
-from cl_lightning.data.images import FileImage
+from cl_lightning.data.images import FileImage, PillowImage
 from cl_lightning.encoders import Encoder
 from cl_lightning.encoders.settings import located, restore
 from cl_lightning.encoders.timm import TimmTower
@@ -212,3 +213,14 @@ def test_loading_leaves_the_random_generator_alone(tmp_path, toy_clip):
         Encoder(model).tower(CPU)
     Encoder(toy_clip).encode_texts(["a cat"])
     assert torch.get_rng_state().equal(state)
+
+
+@pytest.mark.parametrize("kind", ["vit", "cnn"])
+def test_without_normalisation_pixels_lie_between_0_and_1(tmp_path, kind):
+    name, image = write_timm(tmp_path / "model", kind, preprocess={"crop_pct": 1}), toys.photograph(0, (32, 32))
+    encoders = [Encoder(name, precision="float32", normalise=each) for each in (True, False)]
+    own, raw = (each.encode_images([PillowImage(image)])["features"] for each in encoders)
+    expected = encoders[0].weights.load()(pil_to_tensor(image)[None] / 255)
+    torch.testing.assert_close(raw, expected, atol=1e-4, rtol=0)
+    assert not own.allclose(raw, atol=0.01)
+    assert encoders[1].names == encoders[0].names | {"normalise": "false"}
