@@ -21,6 +21,7 @@ from platformdirs import user_cache_dir
 
 LANES = 16
 FLOATS, INTEGERS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)
+BYTES = ir.VectorType(ir.IntType(8), LANES)
 LOG2_E = 1 / math.log(2)
 ROUNDER = 1.5 * 2**23 + 127  # a sum with it is a whole number, whose lowest bits are a float's exponent
 inline = njit(forceinline=True)
@@ -51,15 +52,17 @@ class _Model(models.PrimitiveModel):
         super().__init__(manager, kind, FLOATS)
 
 
+def broadcast(builder: Any, number: Any) -> Any:
+    """Write LLVM code that fills a vector with a float."""
+    first = builder.insert_element(FLOATS(None), number, INTEGERS.element(0))
+    return builder.shuffle_vector(first, first, INTEGERS(None))
+
+
 def _instruction(emit: Callable[..., Any], result: Any = VECTOR) -> Any:
     """Turn `emit(builder, *vectors)`, which writes LLVM code, into a function of vectors or numbers."""
 
     def vector(context: Any, builder: Any, value: Any, kind: Any) -> Any:
-        if kind == VECTOR:
-            return value
-        number = context.cast(builder, value, kind, types.float32)
-        first = builder.insert_element(FLOATS(None), number, INTEGERS.element(0))
-        return builder.shuffle_vector(first, first, INTEGERS(None))
+        return value if kind == VECTOR else broadcast(builder, context.cast(builder, value, kind, types.float32))
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return emit(builder, *(vector(context, builder, *each) for each in zip(values, signature.args, strict=True)))
@@ -93,8 +96,11 @@ total = _instruction(
     lambda ll, x: _call(ll, "vector.reduce.fadd", FLOATS.element, FLOATS.element(-0.0), x, fastmath=["reassoc"]),
     types.float32,
 )
+largest = _instruction(
+    lambda ll, x: _call(ll, "vector.reduce.fmax", FLOATS.element, x, fastmath=["nnan"]), types.float32
+)
 _fma = _instruction(lambda ll, x, y, z: _call(ll, "fmuladd", FLOATS, x, y, z))
-_at_least = _instruction(lambda ll, x, low: ll.select(ll.fcmp_ordered(">", low, x), low, x))
+at_least = _instruction(lambda ll, x, low: ll.select(ll.fcmp_ordered(">", low, x), low, x))
 _at_most = _instruction(lambda ll, x, high: ll.select(ll.fcmp_ordered("<", high, x), high, x))
 _as_exponent = _instruction(lambda ll, x: ll.bitcast(ll.shl(ll.bitcast(x, INTEGERS), INTEGERS([23] * LANES)), FLOATS))
 
@@ -125,6 +131,17 @@ def _store(typing: Any, array: Any, index: Any, x: Any) -> Any:
     return types.void(array, index, x), generate
 
 
+@intrinsic
+def _store_bytes(typing: Any, array: Any, index: Any, x: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        whole = builder.bitcast(builder.fadd(values[2], FLOATS([1.5 * 2**23] * LANES)), INTEGERS)  # in its low bits
+        place = builder.bitcast(_address(context, builder, signature, values), BYTES.as_pointer())
+        builder.store(builder.trunc(whole, BYTES), place, align=1)
+
+    return types.void(array, index, x), generate
+
+
+store_bytes: Any = _store_bytes  # as `store`, but rounds numbers from 0 to 255 into an array of bytes
 load: Any = _load  # load(array, index): the floats from a tuple `index` on, along a contiguous last axis
 store: Any = _store  # store(array, index, vector)
 
@@ -138,7 +155,7 @@ def exp2(x: Any, y: Any) -> Any:
     """Return 2ˣʸ: a polynomial for the fraction, and the whole part put into the exponent. It never gets denormal."""
     rounded = _fma(x, y, ROUNDER)
     f = _fma(x, y, ROUNDER - rounded)
-    power = _as_exponent(_at_most(_at_least(rounded, ROUNDER - 60), ROUNDER + 128))
+    power = _as_exponent(_at_most(at_least(rounded, ROUNDER - 60), ROUNDER + 128))
     return power * (1 + f * (P1 + f * (P2 + f * (P3 + f * P4))))
 
 
@@ -150,7 +167,7 @@ def sigmoid(x: Any) -> Any:
 @inline
 def softplus(x: Any) -> Any:
     """max(x, 0) + log(1 + z) with z = exp(−|x|), where the log is the series of 2 artanh(z / (2 + z))."""
-    z = exp2(_at_least(x, 0 - x), fill(-LOG2_E))
+    z = exp2(at_least(x, 0 - x), fill(-LOG2_E))
     s = z / (2 + z)
     q = s * s
-    return _at_least(x, 0) + s * (2 + q * (2 / 3 + q * (2 / 5 + q * (2 / 7 + q * (2 / 9)))))
+    return at_least(x, 0) + s * (2 + q * (2 / 3 + q * (2 / 5 + q * (2 / 7 + q * (2 / 9)))))
