@@ -17,8 +17,7 @@ from jsonargparse import auto_cli
 from open_clip.transform import PreprocessCfg, image_transform_v2
 from tabulate import tabulate
 
-from cl_lightning.encoders.dense import fastest_dtype
-from cl_lightning.encoders.tower import HALF_TYPES
+from cl_lightning.encoders.backends import HALF_TYPES, exact_backend
 from cl_lightning.runs import verbs
 from cl_lightning.runs.config import load
 from cl_lightning.runs.experiment import Experiment
@@ -87,7 +86,7 @@ def main(
         batches += (train * (module.epochs + task * module.extra_epochs + 1) + scored) / data.batch_size
     rows = [["cl-lightning" + ("" if whole else ", extrapolated"), ours, 1]]
     # Without hardware for it, bfloat16 is ten times slower than float32, and nobody would run it.
-    for autocast in (False, True) if fastest_dtype(device) in HALF_TYPES else (False,):
+    for autocast in (False, True) if exact_backend(device) in HALF_TYPES else (False,):
         peer = batches * sum(step_seconds(experiment, device, autocast, steps))
         rows.append([f"every batch, {'bf16 autocast' if autocast else 'float32'}", peer, peer / ours])
     print(f"{hardware(device)}, {name}, {batches:,.0f} batches")

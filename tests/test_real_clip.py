@@ -46,7 +46,7 @@ def test_bfloat16_stays_close_on_a_smooth_image():
     smooth = toys.photograph(2, size=(8, 8)).resize((224, 224), Image.Resampling.BICUBIC)
     pixels, cpu = pil_to_tensor(smooth)[None], torch.device("cpu")
     exact, rounded = (
-        Encoder().weights.load_tower(dtype, cpu)(pixels)["features"] for dtype in (torch.float32, torch.bfloat16)
+        Encoder().weights.load_tower(backend, cpu)(pixels)["features"] for backend in ("float32", "bfloat16")
     )
     assert F.cosine_similarity(exact, rounded).item() > 0.9998
 

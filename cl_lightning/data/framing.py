@@ -16,6 +16,14 @@ def whole(picture: Image.Image, size: tuple[int, int], most_stretch: float = MOS
     return ImageOps.pad(picture.resize(inner, Image.Resampling.BICUBIC), size, color=PADDING)
 
 
+def centre_crop(picture: Image.Image, side: int, share: float, filter: Image.Resampling) -> Image.Image:
+    """Resize the shorter side to `side` / `share`, and keep the central square. It rounds as torchvision does."""
+    shorter = int(side / share)
+    width, height = (int(shorter * length / min(picture.size)) for length in picture.size)
+    left, top = round((width - side) / 2), round((height - side) / 2)
+    return picture.resize((width, height), filter).crop((left, top, left + side, top + side))
+
+
 def described(framing: Framing) -> dict[str, str]:
     """Return its entry among the names of a model's weights. The crop, which they were trained with, has none."""
     return {} if framing == "crop" else {"framing": framing}

@@ -87,6 +87,19 @@ class Concatenation(Encoder):
             part.framing = framing
 
     @property
+    def version(self) -> int:
+        return self.parts[0].version
+
+    @version.setter
+    def version(self, version: int) -> None:
+        for part in self.parts:
+            part.version = version
+
+    def expect(self, sha256: str) -> None:
+        if sha256 != self.sha256:
+            raise InputError(f"The model was learnt on other weights than {self} now holds.")
+
+    @property
     def has_text(self) -> bool:
         return self.parts[0].has_text
 

@@ -3,26 +3,31 @@
 import hashlib
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import astuple
 from functools import cached_property, partial
 from typing import Literal
 
+import numpy as np
 import torch
 from jsonargparse.typing import PositiveInt
 from torch import Tensor
 
 from cl_lightning.data.cache import FeatureCache
 from cl_lightning.data.framing import Framing, described
-from cl_lightning.encoders.dense import fastest_dtype
-from cl_lightning.encoders.open_clip import ClipWeights
+from cl_lightning.encoders import packed
+from cl_lightning.encoders.backends import Backend, exact_backend, has_int8
+from cl_lightning.encoders.int8_check import LEAST_COSINE, int8_cosine
 from cl_lightning.encoders.table import columns, feature_table
 from cl_lightning.encoders.tower import FEATURES, MISFITS, Tower
+from cl_lightning.encoders.vit import TunedViT
 from cl_lightning.encoders.weights import Weights, find_weights
 from cl_lightning.tasks.distributed import Ranks
 from cl_lightning.tasks.samples import FeatureOrigin, ImageRef, Layers, content_keys
 from cl_lightning.utils.errors import InputError, blame
 
 CPU = torch.device("cpu")
+VERSION = 2  # of the encoding. Version 1 has no int8 under `auto`, and decodes every image at its full size.
 
 
 class Encoder:
@@ -35,7 +40,8 @@ class Encoder:
         image_size: Resize images to this, in place of the size that the model was trained on.
         normalise: With false, pixels lie in [0, 1], in place of the model's own mean and deviation. Most published
             results on ImageNet-21k's weights have that.
-        precision: With `auto`, the fastest that the hardware has: see docs/encoder.md.
+        precision: With `auto`, the fastest that the hardware has, which is `int8` where a check of the model passes.
+            `16-bit` is the fastest apart from that. See docs/encoder.md.
     """
 
     def __init__(
@@ -43,12 +49,14 @@ class Encoder:
         model: str = "ViT-B-16-quickgelu",
         pretrained: str | None = None,
         image_size: PositiveInt | None = None,
-        precision: Literal["auto", "float32"] = "auto",
+        precision: Literal["auto", "int8", "16-bit", "float32"] = "auto",
         normalise: bool = True,
     ) -> None:
         self._given = Weights(model, pretrained or None, image_size and int(image_size), normalise)
         self.precision = precision
         self.framing: Framing = "crop"  # which the data or a stored model sets
+        self.version = VERSION  # a stored model keeps its own
+        self._sha256: str | None = None
         self._tower: Tower | None = None
 
     def __str__(self) -> str:
@@ -57,6 +65,8 @@ class Encoder:
     @cached_property
     def weights(self) -> Weights:
         """A model that no family knows counts as a CLIP. Its stored features can be used, and loading it fails."""
+        from cl_lightning.encoders.open_clip import ClipWeights  # which takes seconds to import
+
         return find_weights(self._given) or ClipWeights(*astuple(self._given))
 
     @property
@@ -65,19 +75,67 @@ class Encoder:
 
     @property
     def sha256(self) -> str:
-        return self.weights.sha256
+        return self._sha256 or self.weights.sha256
+
+    def expect(self, sha256: str) -> None:
+        """Refuse other weights than these. They are read only if the cache does not have them packed."""
+        self._sha256 = sha256
 
     @property
     def names(self) -> dict[str, str]:
         """The names of the weights. They need no network, which finding a repository's family may."""
         return (self._given if self._given.is_repository else self.weights).names
 
+    def backend(self, device: torch.device) -> Backend:
+        if self.precision == "float32":
+            return "float32"
+        is_auto = self.precision == "auto" and self.version >= 2
+        if has_int8(device) and (self.precision == "int8" or (is_auto and self._passes_int8_check)):
+            return "int8"
+        return exact_backend(device)
+
+    @property
+    def _identity(self) -> tuple[str, ...]:
+        """What decides a tower, as far as that is known without the weights' library."""
+        kind = f"{type(self).__module__}.{type(self).__qualname__}"
+        return str(packed.FORMAT_VERSION), kind, self.sha256, repr(astuple(self._given))
+
+    @cached_property
+    def _passes_int8_check(self) -> bool:
+        """It runs once on a machine, unless the cache cannot be used, as in a container that only predicts."""
+        cache = FeatureCache(*self._identity, "int8 check")
+        with suppress(InputError):
+            for _, cosine in cache.read([b""]):
+                return bool(cosine[0] >= LEAST_COSINE)
+        self._tower = self._load("int8", CPU)
+        found = (
+            int8_cosine(self._tower, self._load(exact_backend(CPU), CPU, False)) if self._tower.backend == "int8" else 0
+        )
+        with suppress(InputError), cache:
+            cache.put([b""], np.array([[found]]))
+        return found >= LEAST_COSINE
+
+    def _load(self, backend: Backend, device: torch.device, is_kept: bool = True) -> Tower:
+        """Packed weights are kept for the CPU, unless they would be a plain copy of the file."""
+        cache = packed.PackedCache(*self._identity, backend)
+        is_kept = is_kept and device.type == "cpu" and backend != "float32"
+        if is_kept and (found := cache.read()):
+            return found
+        if self.sha256 != self.weights.sha256:
+            raise InputError(f"The model was learnt on other weights than {self} now holds.")
+        size = f" at {self._given.image_size} pixels" if self._given.image_size else ""
+        with blame(f"cannot run {self}{size}", *MISFITS), torch.random.fork_rng(devices=[]):
+            tower = self.weights.load_tower(backend, device)
+        if type(tower) is TunedViT and tower.packed:
+            if is_kept:
+                packed.PackedCache(*self._identity, tower.backend).write(tower.packed, tower.preprocessing)
+            tower.packed = None
+        return tower
+
     def tower(self, device: torch.device) -> Tower:
-        if self._tower is None or self._tower.device != device:
-            dtype = fastest_dtype(device) if self.precision == "auto" else torch.float32
-            size = f" at {self._given.image_size} pixels" if self._given.image_size else ""
-            with blame(f"cannot run {self}{size}", *MISFITS), torch.random.fork_rng(devices=[]):
-                self._tower = self.weights.load_tower(dtype, device)
+        backend = self.backend(device)
+        if self._tower is None or self._tower.device != device or (self._tower.backend == "int8" != backend):
+            self._tower = self._load(backend, device)
         self._tower.framing = self.framing
         return self._tower
 
@@ -153,6 +211,9 @@ class Encoder:
     ) -> tuple[Tensor, dict[str, int]]:
         """Return the outputs side by side, and their widths. Each rank reads or encodes its share of the rows."""
         ranks.demand_same("weights of the encoder", self.weights.fingerprint)
-        identity = self.weights.fingerprint + ("" if self._given.normalise else " raw"), self.precision, self.framing
+        # The 16-bit back ends are so close that they share their entries, under the name that they have always had.
+        is_int8 = self.backend(ranks.device) == "int8"
+        precision = "int8" if is_int8 else "float32" if self.precision == "float32" else "auto"
+        identity = self.weights.fingerprint + ("" if self._given.normalise else " raw"), precision, self.framing
         caches = {name: FeatureCache(*identity, name) for name in outputs}
         return feature_table(images, keys, caches, partial(self.tower, ranks.device), ranks, are_checked)

@@ -18,9 +18,10 @@ from torch import Tensor
 from torchvision.transforms import Compose
 from tqdm import tqdm
 
+from cl_lightning.encoders.backends import Backend
+from cl_lightning.encoders.plain import PlainBlock, PlainViT, is_layer_norm, tuned
 from cl_lightning.encoders.timm import TimmTower
 from cl_lightning.encoders.tower import Preprocessing, Tokens, Tower
-from cl_lightning.encoders.vit import PlainBlock, PlainViT, TunedViT
 from cl_lightning.encoders.weights import Weights, families, quiet
 from cl_lightning.utils.errors import InputError, blame, suggest
 
@@ -44,23 +45,22 @@ def plain_vit(vit: Any) -> PlainViT | None:
         mix, widen, narrow = ((x.weight, x.bias) for x in (attention.out_proj, mlp.c_fc, mlp.c_proj))
         norms, scales = (block.ln_1, block.ln_2), (block.ls_1, block.ls_2)
         blocks.append(PlainBlock(norms, scales, attention.num_heads, qkv, mix, widen, mlp.gelu, narrow))
-    if not all(block.is_supported() for block in blocks):
-        return None
 
     def pool(x: Tensor) -> Tensor:
         reduce = POOLINGS[vit.pool_type]
-        return (vit.ln_post(reduce(x)) if vit.final_ln_after_pool else reduce(vit.ln_post(x))) @ vit.proj
+        return vit.ln_post(reduce(x)) if vit.final_ln_after_pool else reduce(vit.ln_post(x))
 
-    return PlainViT(
+    plain = PlainViT(
         patches=vit.conv1,
         prefix=[vit.class_embedding],
         has_class_token=True,
         positions=vit.positional_embedding,
         pre_norm=vit.ln_pre,
         blocks=blocks,
-        pool=pool,
-        pools_class_token=vit.pool_type == "tok",
+        pool=vit.ln_post if vit.pool_type == "tok" and is_layer_norm(vit.ln_post) else pool,
+        projection=vit.proj,
     )
+    return plain if plain.is_supported() else None
 
 
 class ClipTower(Tower):
@@ -199,18 +199,19 @@ class ClipWeights(Weights):
             model.visual.load_state_dict(own)
         return model.visual.float().eval().requires_grad_(False)
 
-    def load_tower(self, dtype: torch.dtype, device: torch.device) -> Tower:
+    def load_tower(self, backend: Backend, device: torch.device) -> Tower:
         visual = self.load_visual()
         config = visual.preprocess_cfg
         crop = Compose(image_transform_v2(PreprocessCfg(**config), is_train=False).transforms[:-2])
         description = {key: config[key] for key in ("size", "interpolation", "resize_mode")}
         preprocessing = Preprocessing(to_2tuple(config["size"]), config["mean"], config["std"], crop, description)
         preprocessing = self.as_asked(preprocessing)
-        if not plain_vit(visual):
-            return (ClipTimmTower if isinstance(visual, TimmModel) else ClipTower)(visual, preprocessing, dtype, device)
-        tower = TunedViT(visual, preprocessing, dtype, device, plain_vit)
+        if not (plain := plain_vit(visual)):
+            return (ClipTimmTower if isinstance(visual, TimmModel) else ClipTower)(
+                visual, preprocessing, backend, device
+            )
         del visual.transformer  # its float32 weights would only take memory
-        return tower
+        return tuned(plain, visual, preprocessing, backend, device)
 
     def tokenizer(self) -> Any:
         with blame(f"cannot get the tokenizer of {self.model}", OSError, ImportError):

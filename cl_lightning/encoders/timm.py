@@ -18,8 +18,9 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torchvision.transforms import Compose
 
+from cl_lightning.encoders.backends import Backend
+from cl_lightning.encoders.plain import PlainBlock, PlainViT, is_layer_norm, tuned
 from cl_lightning.encoders.tower import Preprocessing, Tokens, Tower
-from cl_lightning.encoders.vit import PlainBlock, PlainViT, TunedViT
 from cl_lightning.encoders.weights import LOADING_FAULTS, Weights, hub_file, quiet
 from cl_lightning.utils.errors import InputError, blame, some, suggest
 from cl_lightning.utils.files import read_text
@@ -50,18 +51,20 @@ def plain_vit(vit: Any) -> PlainViT | None:
         qkv, mix, widen, narrow = ((x.weight, x.bias) for x in (attention.qkv, attention.proj, mlp.fc1, mlp.fc2))
         norms, scales = (block.norm1, block.norm2), (block.ls1, block.ls2)
         blocks.append(PlainBlock(norms, scales, attention.num_heads, qkv, mix, widen, mlp.act, narrow))
-    if vit.pos_embed is None or not vit.global_pool or not all(block.is_supported() for block in blocks):
+    if vit.pos_embed is None or not vit.global_pool:
         return None
-    return PlainViT(
+    last = [norm for norm in (vit.norm, vit.fc_norm) if type(norm) is not nn.Identity]
+    is_simple = vit.global_pool == "token" and len(last) == 1 and is_layer_norm(last[0])
+    plain = PlainViT(
         patches=embed.proj,
         prefix=[tokens for tokens in (vit.cls_token, vit.reg_token) if tokens is not None],
         has_class_token=vit.cls_token is not None,
         positions=vit.pos_embed[0],
         pre_norm=vit.norm_pre,
         blocks=blocks,
-        pool=lambda x: vit.forward_head(vit.norm(x)),
-        pools_class_token=vit.global_pool == "token",
+        pool=last[0] if is_simple else lambda x: vit.forward_head(vit.norm(x)),
     )
+    return plain if plain.is_supported() else None
 
 
 class TimmTower(Tower):
@@ -202,14 +205,13 @@ class TimmWeights(Weights):
             _check_loaded(network, results[-1])
         return network.float().eval().requires_grad_(False)
 
-    def load_tower(self, dtype: torch.dtype, device: torch.device) -> Tower:
+    def load_tower(self, backend: Backend, device: torch.device) -> Tower:
         network = self.load()
         preprocessing = self.as_asked(_preprocessing(resolve_data_config({"img_size": self.image_size}, model=network)))
-        if not plain_vit(network) or network.patch_embed.img_size != preprocessing.size:
-            return TimmTower(network, preprocessing, dtype, device)
-        tower = TunedViT(network, preprocessing, dtype, device, plain_vit)
+        if not (plain := plain_vit(network)) or network.patch_embed.img_size != preprocessing.size:
+            return TimmTower(network, preprocessing, backend, device)
         del network.blocks  # their float32 weights would only take memory
-        return tower
+        return tuned(plain, network, preprocessing, backend, device)
 
 
 def _preprocessing(data: dict[str, Any]) -> Preprocessing:

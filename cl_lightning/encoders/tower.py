@@ -5,20 +5,20 @@ from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
-from torchvision.transforms.functional import pil_to_tensor
 
 from cl_lightning.data.framing import MOST_STRETCH, PADDING, whole
 from cl_lightning.data.pipeline import DecodedBatches, Encoded, Network, Resize, in_turn, on_each_core
+from cl_lightning.encoders.backends import HALF_TYPES, Backend, exact_backend
 from cl_lightning.tasks.samples import Framing, ImageRef
 from cl_lightning.utils.errors import InputError
 
 FEATURES = "features"
 POOLED = ("mean", "centre")  # the kinds of outputs that a stage of a CNN has
 ACCELERATOR_BATCH = 128
-HALF_TYPES = (torch.float16, torch.bfloat16)
 MISFITS = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)  # of a network's input
 
 
@@ -68,10 +68,11 @@ class Tower:
     cpu_batch = 4
 
     def __init__(
-        self, network: nn.Module, preprocessing: Preprocessing, dtype: torch.dtype, device: torch.device
+        self, network: nn.Module, preprocessing: Preprocessing, backend: Backend, device: torch.device
     ) -> None:
         self.network: Any = network
-        self.preprocessing, self.dtype, self.device = preprocessing, dtype, device
+        self.preprocessing, self.device = preprocessing, device
+        self.backend = exact_backend(device) if backend == "int8" else backend  # which the tuned path alone has
         self.framing: Framing = "crop"
         self.find_layers()
         network.to(device)
@@ -133,7 +134,7 @@ class Tower:
         return {name: found[name].float() for name in outputs}
 
     def widths(self, outputs: Sequence[str]) -> dict[str, int]:
-        black = pil_to_tensor(self.resize(Image.new("RGB", (1, 1))))
+        black = torch.from_numpy(np.array(self.resize(Image.new("RGB", (1, 1))))).permute(2, 0, 1)
         return {name: values.numel() for name, values in self(black[None], outputs).items()}
 
     def run(self, pixels: Tensor, outputs: Sequence[str]) -> dict[str, Tensor]:
@@ -148,6 +149,6 @@ class Tower:
     def forward(self, pixels: Tensor, wanted: dict[str, tuple[int, str]]) -> dict[str, Tensor]:
         """`wanted` gives each inner output's block, counted from 0, and its kind."""
         images, indices = (pixels - self.mean) / self.std, sorted({n for n, _ in wanted.values()})
-        with torch.autocast(self.device.type, self.dtype) if self.dtype in HALF_TYPES else nullcontext():
+        with torch.autocast(self.device.type, half) if (half := HALF_TYPES.get(self.backend)) else nullcontext():
             features, tokens = self.intermediates(images, indices) if wanted else (self.features(images), [])
         return {name: tokens[indices.index(n)].read(kind) for name, (n, kind) in wanted.items()} | {FEATURES: features}

@@ -12,12 +12,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
+import huggingface_hub
 import torch
-from huggingface_hub import hf_hub_download
 from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from cl_lightning.encoders.backends import Backend
 from cl_lightning.encoders.tower import MISFITS, Preprocessing, Tower
 from cl_lightning.utils.errors import InputError, blame
 from cl_lightning.utils.files import file_sha256
@@ -81,7 +82,7 @@ class Weights:
         """All that decides the features, but no path. It is the key of the cache."""
         return f"{self.sha256} {self.model} {self.image_size}"
 
-    def load_tower(self, dtype: torch.dtype, device: torch.device) -> Tower:
+    def load_tower(self, backend: Backend, device: torch.device) -> Tower:
         raise NotImplementedError
 
     def as_asked(self, preprocessing: Preprocessing) -> Preprocessing:
@@ -164,7 +165,7 @@ def quiet(library: str) -> Iterator[None]:
 
 def hub_file(repository: str, name: str) -> Path:
     repository, _, revision = repository.partition("@")
-    return Path(hf_hub_download(repository, name, revision=revision or None))
+    return Path(huggingface_hub.hf_hub_download(repository, name, revision=revision or None))
 
 
 def joint_hash(digests: Sequence[str]) -> str:

@@ -40,6 +40,7 @@ class EncoderModule(TaskModule):
     def follow(self, previous: PreviousRun) -> None:
         super().follow(previous)
         self.widths = previous.checkpoint.get("outputs", {})
+        self.encoder.version = previous.provenance["encoding_version"]
 
     def prompts(self, classes: Sequence[str], task_sizes: Sequence[int] = ()) -> list[str]:
         """Return each class's prompt. Without `task_sizes`, they are one task."""
@@ -99,6 +100,9 @@ class EncoderModule(TaskModule):
 
     def describe(self) -> dict[str, str]:
         return self.origin.encoder
+
+    def findings(self) -> dict[str, Any]:
+        return super().findings() | {"encoding_version": self.encoder.version}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)

@@ -12,7 +12,6 @@ from cl_lightning.encoders.settings import restore as restore_encoder
 from cl_lightning.heads import Head
 from cl_lightning.tasks.samples import ImageRef
 from cl_lightning.utils.classes import find_class
-from cl_lightning.utils.errors import InputError
 
 ENCODER = {"class_path": "cl_lightning.encoders.Encoder", "init_args": {}}
 TEXT_COSINE = {"class_path": "cl_lightning.heads.TextCosine"}
@@ -34,6 +33,7 @@ class FrozenClassifier:
         head, tensors = cls.head_of(settings, checkpoint["state_dict"])
         description = {"encoder": (settings["encoder"] or ENCODER) | {"sha256": weights.get("sha256")}}
         description |= {"framing": framing_of(weights), "outputs": checkpoint["outputs"], "head": head}
+        description["encoding_version"] = checkpoint["results"]["provenance"]["encoding_version"]
         return description | {"logits": len(checkpoint["results"]["classes"])}, tensors
 
     @staticmethod
@@ -49,9 +49,9 @@ class FrozenClassifier:
     def __init__(self, description: dict[str, Any], tensors: dict[str, Tensor], device: torch.device) -> None:
         self.head, self.outputs = self.restore(description, tensors).to(device), list(description["outputs"])
         encoder = restore_encoder(description["encoder"])
-        if description["encoder"]["sha256"] not in (None, encoder.sha256):
-            raise InputError(f"The model was learnt on other weights than {encoder} now holds.")
-        encoder.framing = framing_of(description)
+        if sha256 := description["encoder"]["sha256"]:
+            encoder.expect(sha256)
+        encoder.framing, encoder.version = framing_of(description), description.get("encoding_version", 1)
         self.tower, self.classes = encoder.tower(device), len(description["classes"])
 
     def probabilities(self, pixels: Any) -> Tensor:

@@ -123,7 +123,10 @@ def upgrade_results(results: dict[str, Any], settings: Settings) -> dict[str, An
     sizes, counts = results["task_sizes"], results["test_counts"]
     coverage = {"images": sum(counts), "scenes": sum(counts)}
     coverage |= {"scored_classes": sum(map(min, sizes, counts)), "classes": sum(sizes)}  # the former at most
-    provenance = {"learnt_from": None, "content_hash": None, "duplicates": {"handling": "keep"}} | results["provenance"]
+    provenance = {"learnt_from": None, "content_hash": None, "duplicates": {"handling": "keep"}}
+    provenance |= ({"encoding_version": 1} if "encoder" in settings["model"].get("init_args", {}) else {}) | results[
+        "provenance"
+    ]
     scores = ["aa", "aia", "fm"] if settings["model"]["class_path"] == VIM else ["avg", "last", "fm"]
     method = results.get("method") or _title(settings, provenance)
     return {"coverage": coverage, "headline_scores": scores} | results | {"method": method, "provenance": provenance}

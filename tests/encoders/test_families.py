@@ -50,5 +50,5 @@ def test_a_users_subclass_is_restored_moved_and_concatenated(check, tmp_path, to
     monkeypatch.syspath_prepend(tmp_path)
     settings = {"class_path": "own_encoder.PatchEncoder", "init_args": {"pretrained": "gone.pt"}}
     encoder = restore(in_float32(located(settings, [Path("patches.pt")])))
-    assert encoder.tower(torch.device("cpu")).dtype == torch.float32
+    assert encoder.tower(torch.device("cpu")).backend == "float32"
     check(Concatenation([Encoder(toy_clip), encoder]), "2.features")

@@ -83,12 +83,12 @@ def test_files_encode_as_in_timm(tmp_path, paths, name, device):
         assert F.cosine_similarity(values, expected[name]).min() > 0.998
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.int16])
+@pytest.mark.parametrize("backend", ["bfloat16", "float16", "int16"])
 @pytest.mark.parametrize("kind", ["registers", "mean pooling"])
-def test_the_tuned_path_is_close_in_every_type(tmp_path, kind, dtype):
+def test_the_tuned_path_is_close_in_every_type(tmp_path, kind, backend):
     weights, pixels = Encoder(write_timm(tmp_path, kind)).weights, torch.randint(256, (3, 3, 32, 32), dtype=torch.uint8)
-    found, exact = (weights.load_tower(each, CPU)(pixels, ["features", "centre_2"]) for each in (dtype, torch.float32))
-    torch.testing.assert_close(found, exact, atol=2e-3 if dtype == torch.int16 else 0.05, rtol=0)
+    found, exact = (weights.load_tower(each, CPU)(pixels, ["features", "centre_2"]) for each in (backend, "float32"))
+    torch.testing.assert_close(found, exact, atol=2e-3 if backend == "int16" else 0.05, rtol=0)
 
 
 @pytest.mark.parametrize("kind", ["vit", "registers", "qk norm", "cnn"])
@@ -104,7 +104,7 @@ def published(monkeypatch):
     """Stand in for the hub, with random weights of `SMALL`."""
     model = timm.create_model(SMALL)
     save_file(model.state_dict(), "own.safetensors")
-    monkeypatch.setattr("cl_lightning.encoders.weights.hf_hub_download", lambda *_, **__: "own.safetensors")
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: "own.safetensors")
     model.reset_classifier(0)
     return model
 
@@ -129,7 +129,7 @@ def test_a_copy_keeps_a_tag_that_is_not_the_default():
 
 def test_a_repository_on_the_hub_is_the_same_as_its_copy(tmp_path, paths, monkeypatch):
     copy = Encoder(write_timm(tmp_path / "timm"))
-    monkeypatch.setattr("cl_lightning.encoders.weights.hf_hub_download", lambda _, name, **__: tmp_path / "timm" / name)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, name, **__: tmp_path / "timm" / name)
     remote = Encoder("hf-hub:owner/name", precision="float32")
     assert (remote.has_text, remote.weights.fingerprint) == (False, copy.weights.fingerprint)
     assert encoded(remote, paths)["features"].shape == (5, 32)

@@ -41,10 +41,10 @@ def test_files_encode_as_in_open_clip(tmp_path, name, device):
     assert F.cosine_similarity(Encoder(repository).encode_images(images, device)["features"], expected).min() > 0.998
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int16])
+@pytest.mark.parametrize("backend", ["float32", "bfloat16", "float16", "int16"])
 @pytest.mark.parametrize("quick_gelu", [True, False])
 @pytest.mark.parametrize("outputs", [("class_1", "mean_2", "class_3", "features"), ("patches_1", "centre_3", "mean_3")])
-def test_inner_tokens_are_those_of_open_clip(tmp_path, outputs, quick_gelu, dtype):
+def test_inner_tokens_are_those_of_open_clip(tmp_path, outputs, quick_gelu, backend):
     weights = Encoder(toys.write_clip(tmp_path, quick_gelu)).weights
     visual = weights.load().visual
     pixels = torch.randint(256, (5, 3, 32, 32), dtype=torch.uint8)
@@ -56,8 +56,8 @@ def test_inner_tokens_are_those_of_open_clip(tmp_path, outputs, quick_gelu, dtyp
     ):
         expected |= {f"class_{n + 1}": first[:, 0], f"patches_{n + 1}": rest, f"mean_{n + 1}": rest.mean(1)}
         expected[f"centre_{n + 1}"] = rest[:, [5, 6, 9, 10]].mean(1)
-    found = weights.load_tower(dtype, CPU)(pixels, outputs)
-    tolerance = {torch.float32: 1e-4, torch.int16: 2e-3}.get(dtype, 0.05)
+    found = weights.load_tower(backend, CPU)(pixels, outputs)
+    tolerance = {"float32": 1e-4, "int16": 2e-3}.get(backend, 0.05)
     torch.testing.assert_close(found, {name: expected[name] for name in outputs}, atol=tolerance, rtol=0)
 
 

@@ -24,6 +24,7 @@ from cl_lightning.inference.stored import StoredModel
 from cl_lightning.runs import verbs
 from cl_lightning.tasks import TaskModule
 from cl_lightning.utils.errors import InputError
+from cl_lightning.utils.files import cache_folder
 
 NAMES = ["=cat", "crème, brûlée", "007", "犬"]
 METHODS = ["deep head", "hdsd", "vim", "lucir"]
@@ -175,6 +176,7 @@ def test_weights_may_move_but_not_change(tmp_path, runs, monkeypatch):
     main(["learn", run, str(more), f"--run_dir={tmp_path / 'last'}", f"--weights={moved}"])
     assert cl_lightning.load(tmp_path / "last").predict("test") == cl_lightning.load(tmp_path / "next").predict("test")
     toys.write_clip(tmp_path / "clip", seed=1)
+    shutil.rmtree(cache_folder())  # which holds the right ones, packed
     with pytest.raises(InputError, match="learnt on other weights"):
         cl_lightning.load(tmp_path / "run").predict("test")
 
