@@ -1,9 +1,10 @@
-"""The tuned encoder against open_clip or timm, from image files to features.
+"""The tuned encoder against its own library, from image files to features. With --runtimes, against more peers.
 
-python benchmarks/encoder.py FOLDER_OF_IMAGES [--model NAME] [--image_size 224] [--images 96] [--device cuda]
+python benchmarks/encoder.py FOLDER [--model NAME] [--image_size 224] [--images 96] [--device cuda] [--runtimes true]
 """
 
 import copy
+import tempfile
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -13,13 +14,14 @@ import torch.nn.functional as F
 from common import hardware, race, seconds
 from jsonargparse import auto_cli
 from PIL import Image
+from runtimes import onnxruntime_peers, openvino_peers
 from tabulate import tabulate
 from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms import Compose, Normalize, ToTensor
 
 from cl_lightning.data.images import FileImage
 from cl_lightning.encoders import Encoder
-from cl_lightning.encoders.tower import HALF_TYPES
+from cl_lightning.encoders.backends import HALF_TYPES, exact_backend
 
 
 class Files(Dataset):
@@ -55,30 +57,49 @@ def stock(visual, batches, device, autocast=False):
         return torch.cat([visual(batch.to(device, dtype, non_blocking=True)) for batch in batches]).float().cpu()
 
 
-def from_files(encoder: Encoder, paths: list[Path], device: torch.device, rounds: int) -> tuple[int, list[list]]:
+def best_runtimes(visual, files) -> dict:
+    """Return each runtime at the settings under which it encoded the files soonest."""
+    best = {}
+    with tempfile.TemporaryDirectory() as folder:
+        peers = openvino_peers(visual, files, (1, 4)) | onnxruntime_peers(visual, files, (1, 4), Path(folder))
+        for name, settings in peers.items():
+            runs = (make() for make in settings)
+            best[name] = min(runs, key=lambda run: min(seconds(run) for _ in range(2)))
+    return best
+
+
+def from_files(
+    encoder: Encoder, paths: list[Path], device: torch.device, rounds: int, runtimes: bool = False
+) -> tuple[int, list[list]]:
     """Return the library's best batch size, and each contender's name, images a second, speed-up and two cosines."""
     visual, tower, theirs = stock_network(encoder).to(device), encoder.tower(device), library(encoder)
     all_bf16 = copy.deepcopy(visual).bfloat16()
     files, refs = Files(paths, tower.preprocessing), [FileImage(str(path)) for path in paths]
 
-    def tuned(refs):
+    has_half = exact_backend(device) in HALF_TYPES
+
+    def tuned(tower):
         return torch.cat([batch.outputs["features"].cpu() for batch in tower.run_over(refs, tower)])
 
     # The library gets the batch size that suits it best. bfloat16 without hardware for it is too slow to try.
     sizes = (128, 256, 512) if device.type == "cuda" else (8, 16, 32)
-    probe = partial(stock, visual, device=device, autocast=tower.dtype in HALF_TYPES)
+    probe = partial(stock, visual, device=device, autocast=has_half)
     noise = {size: [torch.randn(size, 3, *tower.preprocessing.size, device=device)] for size in sizes}
     batch = min(sizes, key=lambda size: min(seconds(partial(probe, noise[size])) for _ in range(2)) / size)
     batches = loader(files, batch, device)
     contenders = {
         f"{theirs}, bf16 autocast": partial(stock, visual, batches, device, autocast=True),
         f"{theirs}, all bf16": partial(stock, all_bf16, batches, device),
-        f"cl-lightning, {tower.dtype}": partial(tuned, refs),
+        f"cl-lightning, {tower.backend}": partial(tuned, tower),
     }
-    if tower.dtype not in HALF_TYPES:  # no hardware for bfloat16, so float32 is what the library's users run
+    if tower.backend == "int8":
+        exact_tower = encoder.weights.load_tower(exact_backend(device), device)
+        contenders[f"cl-lightning, {exact_tower.backend}"] = partial(tuned, exact_tower)
+    contenders |= best_runtimes(visual, files) if runtimes else {}
+    if not has_half:  # no hardware for bfloat16, so float32 is what the library's users run
         contenders[f"{theirs}, float32"] = partial(stock, visual, batches, device)
         del contenders[f"{theirs}, all bf16"], contenders[f"{theirs}, bf16 autocast"]
-    peer = f"{theirs}, bf16 autocast" if tower.dtype in HALF_TYPES else f"{theirs}, float32"
+    peer = f"{theirs}, bf16 autocast" if has_half else f"{theirs}, float32"
     exact = stock(visual, batches, device)
     cosines = {name: F.cosine_similarity(work(), exact) for name, work in contenders.items()}
     times = race(contenders, rounds)
@@ -109,16 +130,17 @@ def main(
     pretrained: str | None = None,
     image_size: int | None = None,
     rounds: int = 3,
+    runtimes: bool = False,
 ):
     """Print images a second, and the cosine to the model's own library in float32."""
     device, encoder = torch.device(device), Encoder(model, pretrained, image_size)
     theirs = library(encoder)
     found = sorted(path for path in folder.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg", ".png"))
     paths = found[:: max(len(found) // images, 1)][:images]
-    batch, rows = from_files(encoder, paths, device, rounds)
+    batch, rows = from_files(encoder, paths, device, rounds, runtimes)
     release = version("timm" if theirs == "timm" else "open_clip_torch")
     print(f"{hardware(device)}, {theirs} {release} at batch {batch}, {len(paths)} images")
-    peer = f"{theirs}, bf16 autocast" if encoder.tower(device).dtype in HALF_TYPES else f"{theirs}, float32"
+    peer = f"{theirs}, bf16 autocast" if exact_backend(device) in HALF_TYPES else f"{theirs}, float32"
     headers = ["From files", "Images/s", f"× {peer}", "Mean cosine", "Lowest cosine"]
     print(tabulate(rows, headers, floatfmt=("", ".1f", ".2f", ".5f", ".5f")))
     if device.type == "cuda":
