@@ -19,7 +19,7 @@ from jsonargparse import auto_cli
 from PIL import Image, ImageEnhance
 from tabulate import tabulate
 
-from cl_lightning.data.checking import check_each
+from cl_lightning.data.checking import DRAFT_SIDE, check_each
 from cl_lightning.data.duplicates import screen
 from cl_lightning.data.images import decode
 from cl_lightning.data.scenes import find_scenes, thumbnail
@@ -57,7 +57,7 @@ def cost(root: Path, images: tuple[int, ...] = (10_000, 100_000)):
 
 def as_jpeg(picture, quality=90):
     picture.save(file := BytesIO(), "JPEG", quality=quality)
-    return decode(file.getvalue(), draft=True)
+    return decode(file.getvalue(), DRAFT_SIDE)
 
 
 def frame(picture, most):
@@ -80,7 +80,7 @@ def errors(root: Path):
     """Print how many images are grouped as they are, and how many pairs that are made among them are found."""
     random.seed(0)
     samples = read_folders(root).train
-    thumbnails = torch.from_numpy(np.stack([thumbnail(image.open(draft=True)) for image in samples.items]))
+    thumbnails = torch.from_numpy(np.stack([thumbnail(image.open(DRAFT_SIDE)) for image in samples.items]))
     scenes = find_scenes(thumbnails, samples.labels)
     print(f"{(scenes.bincount()[scenes] > 1).sum()} of {len(scenes)} images share a scene.")
     rows = torch.tensor(random.sample(range(len(samples)), COPIED))

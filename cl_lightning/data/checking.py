@@ -16,6 +16,7 @@ from cl_lightning.utils.errors import InputError
 
 Kept = TypeVar("Kept")
 CHUNK = 256
+DRAFT_SIDE = 64
 SMALL_PIXELS = 48 * 48
 
 
@@ -44,7 +45,7 @@ def decode_each(images: Sequence[ImageRef], keep: Callable[[Image], Kept], draft
     def decode(image: ImageRef) -> Kept | Fault:
         nonlocal is_small
         try:
-            picture = image.open(draft)
+            picture = image.open(DRAFT_SIDE if draft else 0)
         except DECODING_FAULTS as error:
             return Fault(describe_fault(image, error))
         is_small = picture.width * picture.height <= SMALL_PIXELS

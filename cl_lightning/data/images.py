@@ -20,7 +20,6 @@ TURNS = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}  # from EXIF's orientation to
 HEIC_MARKS = (b"ftyphei", b"ftyphev", b"ftypmif")  # from a file's fifth byte on
 MOST_PIXELS = 2**27  # a decoded image takes four bytes for each, and several are decoded at once
 MOST_ASPECT = 1000  # resizing the shorter side blows a longer strip up to more than that
-DRAFT_SIZE = (64, 64)  # the least that a JPEG's draft is reduced to
 END_OF_JPEG = b"\xff\xd9"
 OTHER_BYTE_ORDER = {"16B": "16L", "16L": "16B", "16N": "16B"}  # as Pillow's raw modes end
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # editors write megabytes of XMP and ICC
@@ -43,8 +42,8 @@ def is_image(path: str) -> bool:
     return False
 
 
-def decode(content: bytes, draft: bool = False) -> Image.Image:
-    """Decode an image file to sRGB as a viewer shows it. With `draft`, a JPEG may come smaller.
+def decode(content: bytes, draft: int = 0) -> Image.Image:
+    """Decode an image file to sRGB as a viewer shows it. A JPEG may be reduced until a side is `draft` pixels.
 
     If a change here changes any pixel, raise the cache's `FORMAT_VERSION`.
     """
@@ -53,7 +52,7 @@ def decode(content: bytes, draft: bool = False) -> Image.Image:
     return as_shown(_read(content, draft))
 
 
-def _open(content: bytes, draft: bool = False) -> ImageFile.ImageFile:
+def _open(content: bytes, draft: int = 0) -> ImageFile.ImageFile:
     """Read the header alone."""
     try:
         image = Image.open(BytesIO(content), formats=FORMATS)
@@ -61,7 +60,7 @@ def _open(content: bytes, draft: bool = False) -> ImageFile.ImageFile:
         raise ValueError(f"it has more than the limit of {MOST_PIXELS:,} pixels") from None
     _check_limits(image)
     if draft and image.format != "HEIF":
-        image.draft(None, DRAFT_SIZE)
+        image.draft(None, (draft, draft))
     return image
 
 
@@ -80,7 +79,7 @@ def _check_limits(image: Image.Image) -> None:
         raise ValueError("its pixels are floating-point numbers, of no fixed range")
 
 
-def _read(content: bytes, draft: bool) -> Image.Image:
+def _read(content: bytes, draft: int) -> Image.Image:
     image = _open(content, draft)
     low_bytes = _low_byte_tiles(image)
     try:
@@ -143,7 +142,7 @@ class FileImage:
     def content(self) -> bytes:
         return Path(self.path).read_bytes()
 
-    def open(self, draft: bool = False) -> Image.Image:
+    def open(self, draft: int = 0) -> Image.Image:
         return decode(self.content(), draft)
 
 
@@ -160,7 +159,7 @@ class ArrayImage:
     def content(self) -> bytes:
         return repr(self.pixels.shape[1:]).encode() + self.pixels[self.row].tobytes()
 
-    def open(self, draft: bool = False) -> Image.Image:
+    def open(self, draft: int = 0) -> Image.Image:
         return Image.fromarray(self.pixels[self.row]).convert("RGB")
 
 
@@ -193,7 +192,7 @@ class BytesImage(MemoryImage):
     def content(self) -> bytes:
         return self.data
 
-    def open(self, draft: bool = False) -> Image.Image:
+    def open(self, draft: int = 0) -> Image.Image:
         return decode(self.data, draft)
 
 
@@ -206,7 +205,7 @@ class PixelsImage(MemoryImage):
     def content(self) -> bytes:
         return pixel_content(self.open())
 
-    def open(self, draft: bool = False) -> Image.Image:
+    def open(self, draft: int = 0) -> Image.Image:
         return as_shown(Image.fromarray(self.pixels[..., 0] if self.pixels.shape[2] == 1 else self.pixels))
 
 
@@ -222,7 +221,7 @@ class PillowImage(MemoryImage):
     def content(self) -> bytes:
         return pixel_content(self.open())
 
-    def open(self, draft: bool = False) -> Image.Image:
+    def open(self, draft: int = 0) -> Image.Image:
         with _loading:
             _check_limits(self.image)
             try:

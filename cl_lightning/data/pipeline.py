@@ -35,6 +35,15 @@ class Encoded(NamedTuple):
     faults: list[str]
 
 
+def _opened(image: ImageRef, drafts: Sequence[int]) -> dict[int, Image]:
+    """Decode an image once for all `drafts`, unless a smaller one could halve it again."""
+    opened: dict[int, Image] = {}
+    picture = None
+    for draft in sorted(set(drafts), key=lambda draft: draft or math.inf, reverse=True):
+        picture = opened[draft] = image.open(draft) if picture is None or min(picture.size) >= 2 * draft else picture
+    return opened
+
+
 @dataclass(frozen=True)
 class DecodedBatches(Dataset[Decoded]):
     """Batches of resized images, filled up with black ones.
@@ -45,6 +54,7 @@ class DecodedBatches(Dataset[Decoded]):
     images: Sequence[ImageRef]
     size: int
     resize: Resize | tuple[Resize, ...]  # with a tuple, each image is decoded once and resized in each way
+    drafts: tuple[int, ...] = ()  # for each way, the side to which a large JPEG may be reduced as it is decoded
 
     def __len__(self) -> int:
         return math.ceil(len(self.images) / self.size)
@@ -52,10 +62,11 @@ class DecodedBatches(Dataset[Decoded]):
     def __getitem__(self, index: int) -> Decoded:
         rows, pictures, faults = [], [], []
         ways = self.resize if isinstance(self.resize, tuple) else (self.resize,)
+        drafts = self.drafts or (0,) * len(ways)
         for row in range(len(self.images))[index * self.size : (index + 1) * self.size]:
             try:
-                picture = self.images[row].open()
-                pictures.append([np.asarray(resize(picture)) for resize in ways])
+                opened = _opened(self.images[row], drafts)
+                pictures.append([np.asarray(resize(opened[x])) for resize, x in zip(ways, drafts, strict=True)])
                 rows.append(row)
             except DECODING_FAULTS as error:
                 faults.append(describe_fault(self.images[row], error))

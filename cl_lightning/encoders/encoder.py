@@ -27,6 +27,7 @@ from cl_lightning.tasks.samples import FeatureOrigin, ImageRef, Layers, content_
 from cl_lightning.utils.errors import InputError, blame
 
 CPU = torch.device("cpu")
+DRAFT_MARGIN = 1.5  # times the input's side, which a reduced JPEG keeps at least
 VERSION = 2  # of the encoding. Version 1 has no int8 under `auto`, and decodes every image at its full size.
 
 
@@ -137,6 +138,7 @@ class Encoder:
         if self._tower is None or self._tower.device != device or (self._tower.backend == "int8" != backend):
             self._tower = self._load(backend, device)
         self._tower.framing = self.framing
+        self._tower.draft = round(DRAFT_MARGIN * max(self._tower.preprocessing.size)) if self.version >= 2 else 0
         return self._tower
 
     def layers(self, device: torch.device) -> list[Layers]:
@@ -211,9 +213,10 @@ class Encoder:
     ) -> tuple[Tensor, dict[str, int]]:
         """Return the outputs side by side, and their widths. Each rank reads or encodes its share of the rows."""
         ranks.demand_same("weights of the encoder", self.weights.fingerprint)
-        # The 16-bit back ends are so close that they share their entries, under the name that they have always had.
+        # The 16-bit back ends are so close that they share their entries.
         is_int8 = self.backend(ranks.device) == "int8"
         precision = "int8" if is_int8 else "float32" if self.precision == "float32" else "auto"
-        identity = self.weights.fingerprint + ("" if self._given.normalise else " raw"), precision, self.framing
+        changes = ("" if self._given.normalise else " raw") + (" reduced" if self.version >= 2 else "")
+        identity = self.weights.fingerprint + changes, precision, self.framing
         caches = {name: FeatureCache(*identity, name) for name in outputs}
         return feature_table(images, keys, caches, partial(self.tower, ranks.device), ranks, are_checked)

@@ -34,7 +34,7 @@ class _Unchanged:
     def content(self) -> bytes:
         return self.image.content()
 
-    def open(self, draft: bool = False) -> Image:
+    def open(self, draft: int = 0) -> Image:
         picture = self.image.open(draft)
         if content_key(self.image) != self.key:
             raise ValueError("it has changed since the run began")

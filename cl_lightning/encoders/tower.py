@@ -52,9 +52,10 @@ class Tokens(NamedTuple):
 def run_batches(
     network: Network, images: Sequence[ImageRef], resize: Resize | tuple[Resize, ...], parts: Sequence["Tower"]
 ) -> Generator[Encoded, None, None]:
-    if (device := parts[0].device).type == "cpu":
-        return on_each_core(network, DecodedBatches(images, min(part.cpu_batch for part in parts), resize))
-    return in_turn(network, DecodedBatches(images, ACCELERATOR_BATCH, resize), device)
+    device, drafts = parts[0].device, tuple(part.draft for part in parts)
+    if device.type == "cpu":
+        return on_each_core(network, DecodedBatches(images, min(part.cpu_batch for part in parts), resize, drafts))
+    return in_turn(network, DecodedBatches(images, ACCELERATOR_BATCH, resize, drafts), device)
 
 
 class Tower:
@@ -66,6 +67,7 @@ class Tower:
     depth = 0  # of the blocks or stages whose tokens it can return
     kinds: tuple[str, ...] = ()
     cpu_batch = 4
+    draft = 0  # the side to which a large JPEG may be reduced as it is decoded
 
     def __init__(
         self, network: nn.Module, preprocessing: Preprocessing, backend: Backend, device: torch.device

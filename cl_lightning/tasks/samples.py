@@ -25,8 +25,8 @@ class ImageRef(Protocol):
     def content(self) -> bytes:
         """Return bytes that change whenever the picture does, without decoding it."""
 
-    def open(self, draft: bool = False) -> Image:
-        """Decode it, to upright RGB. A `draft` may be smaller, where that is quicker."""
+    def open(self, draft: int = 0) -> Image:
+        """Decode it, to upright RGB. Where that is quicker, it may be reduced until a side is `draft` pixels."""
 
 
 def content_key(image: ImageRef) -> bytes:

@@ -110,7 +110,7 @@ def test_a_profile_that_is_srgb_damaged_or_for_another_colour_space_changes_noth
         assert gap(decode(saved(picture, "PNG", icc_profile=profile)), picture.convert("RGB")) == 0
 
 
-@pytest.mark.parametrize("draft", [False, True])
+@pytest.mark.parametrize("draft", [0, 64])
 @pytest.mark.parametrize("is_progressive", [False, True])
 @pytest.mark.parametrize("seed", range(8))
 def test_a_jpeg_needs_all_its_pixels_but_no_end_marker(seed, is_progressive, draft):

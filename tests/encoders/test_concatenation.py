@@ -53,7 +53,7 @@ def test_the_towers_decode_an_image_once_and_agree_with_the_cache(parts, images,
     expected, tower = encoder.encode_images(images, outputs=OUTPUTS), encoder.tower(CPU)
     network = partial(tower, outputs=OUTPUTS)
     in_workers = list(in_turn(network, DecodedBatches(images, 2, tower.resize), torch.device("meta")))
-    monkeypatch.setattr(FileImage, "open", lambda image: opened.append(image.path) or open_image(image))
+    monkeypatch.setattr(FileImage, "open", lambda image, draft: opened.append(image.path) or open_image(image, draft))
     for batches in (in_workers, list(tower.run_over(images, network))):
         found = {name: torch.cat([batch.outputs[name] for batch in batches]) for name in OUTPUTS}
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)

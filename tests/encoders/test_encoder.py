@@ -7,8 +7,10 @@ import open_clip
 import pytest
 import torch
 import toys
+from PIL import Image
 
-from cl_lightning.data.images import FileImage
+from cl_lightning.data.checking import DRAFT_SIDE
+from cl_lightning.data.images import FileImage, PillowImage
 from cl_lightning.data.pipeline import DecodedBatches, in_turn, on_each_core
 from cl_lightning.encoders import Encoder
 from cl_lightning.encoders.open_clip import ClipWeights
@@ -76,7 +78,7 @@ def test_an_interruption_keeps_what_was_encoded(toy_clip, images, encoded, monke
     open_image, threads = FileImage.open, torch.get_num_threads()
 
     def interrupt(image, draft=False):
-        if image == images[34] and not draft:
+        if image == images[34] and draft != DRAFT_SIDE:
             raise KeyboardInterrupt
         return open_image(image)
 
@@ -87,6 +89,20 @@ def test_an_interruption_keeps_what_was_encoded(toy_clip, images, encoded, monke
     encoded()
     features(toy_clip, images, precision="float32")
     assert (encoded(), torch.get_num_threads()) == (6, threads)
+
+
+def test_a_large_jpeg_is_decoded_at_a_reduced_size_except_for_an_earlier_model(toy_clip, tmp_path):
+    toys.photograph(0, (400, 300)).save(path := tmp_path / "large.jpg")
+    (earlier := Encoder(toy_clip, precision="float32")).version = 1
+    whole, reduced = (Image.open(path) for _ in range(2))
+    reduced.draft(None, (100, 75))  # a quarter, since an eighth would leave less than 1.5 × 32 pixels
+    expected = features(toy_clip, [PillowImage(whole), PillowImage(reduced)], precision="float32")
+    found = [
+        each.encode_images([FileImage(str(path))])["features"]
+        for each in (earlier, Encoder(toy_clip, precision="float32"))
+    ]
+    torch.testing.assert_close(torch.cat(found), expected, atol=1e-5, rtol=0)
+    assert not expected[0].allclose(expected[1], atol=1e-4)
 
 
 def test_a_damaged_entry_is_encoded_again(toy_clip, images, encoded):

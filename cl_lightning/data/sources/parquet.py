@@ -47,7 +47,7 @@ class ParquetImage:
         with _reading:
             return _contents(self.group)[self.row].as_py() or b""
 
-    def open(self, draft: bool = False) -> Image.Image:
+    def open(self, draft: int = 0) -> Image.Image:
         return decode(self.content(), draft)
 
 
