@@ -12,18 +12,27 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
-from cl_lightning.kernels.simd import FLOATS, INTEGERS, LANES, VECTOR, kernel, load, sigmoid, store
+from cl_lightning.kernels.simd import (
+    FLOATS,
+    INTEGERS,
+    LANES,
+    VECTOR,
+    broadcast,
+    kernel,
+    load,
+    multiply_pairs,
+    sigmoid,
+    store,
+)
 
 LENGTH = 32766
 ROWS = 6  # of a tile of the output. With `LANES` columns, its sums fill twelve of AVX2's sixteen registers.
 CACHED_INPUTS = 160_000  # as many as stay in a core's own cache while all the weights pass
-PAIRS, WIDE = ir.VectorType(ir.IntType(16), 2 * LANES), ir.VectorType(ir.IntType(32), 2 * LANES)
 
 
 @intrinsic
@@ -38,11 +47,7 @@ def _tile(typing: Any, inputs: Any, weights: Any) -> Any:
             column = ll.load(ll.gep(ll.bitcast(w.data, INTEGERS.as_pointer()), [loop.index]), align=4)
             for row, total in enumerate(sums):
                 pair = ll.load(ll.gep(x.data, [ll.add(ll.mul(loop.index, pairs.type(ROWS)), pairs.type(row))]))
-                first = ll.insert_element(INTEGERS(None), pair, INTEGERS.element(0))
-                factors = (ll.shuffle_vector(first, first, INTEGERS(None)), column)
-                product = ll.mul(*(ll.sext(ll.bitcast(each, PAIRS), WIDE) for each in factors))
-                halves = (ll.shuffle_vector(product, product, INTEGERS([*range(k, 2 * LANES, 2)])) for k in (0, 1))
-                ll.store(ll.add(ll.load(total), ll.add(*halves)), total)  # LLVM makes these steps vpmaddwd and vpaddd
+                ll.store(ll.add(ll.load(total), multiply_pairs(ll, broadcast(ll, pair), column)), total)
         return context.make_tuple(ll, signature.return_type, [ll.sitofp(ll.load(total), FLOATS) for total in sums])
 
     return types.UniTuple(VECTOR, ROWS)(inputs, weights), generate

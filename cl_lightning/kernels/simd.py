@@ -21,7 +21,6 @@ from platformdirs import user_cache_dir
 
 LANES = 16
 FLOATS, INTEGERS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)
-BYTES = ir.VectorType(ir.IntType(8), LANES)
 LOG2_E = 1 / math.log(2)
 ROUNDER = 1.5 * 2**23 + 127  # a sum with it is a whole number, whose lowest bits are a float's exponent
 inline = njit(forceinline=True)
@@ -53,9 +52,16 @@ class _Model(models.PrimitiveModel):
 
 
 def broadcast(builder: Any, number: Any) -> Any:
-    """Write LLVM code that fills a vector with a float."""
-    first = builder.insert_element(FLOATS(None), number, INTEGERS.element(0))
+    """Write LLVM code that fills a vector with a number of 32 bits."""
+    first = builder.insert_element(ir.VectorType(number.type, LANES)(None), number, INTEGERS.element(0))
     return builder.shuffle_vector(first, first, INTEGERS(None))
+
+
+def multiply_pairs(builder: Any, x: Any, y: Any) -> Any:
+    """Write LLVM code for the dot product of the two 16-bit integers in each lane. It becomes one instruction."""
+    pairs, wide = (ir.VectorType(ir.IntType(bits), 2 * LANES) for bits in (16, 32))
+    product = builder.mul(*(builder.sext(builder.bitcast(each, pairs), wide) for each in (x, y)))
+    return builder.add(*(builder.shuffle_vector(product, product, INTEGERS([*range(k, 2 * LANES, 2)])) for k in (0, 1)))
 
 
 def _instruction(emit: Callable[..., Any], result: Any = VECTOR) -> Any:
@@ -131,17 +137,34 @@ def _store(typing: Any, array: Any, index: Any, x: Any) -> Any:
     return types.void(array, index, x), generate
 
 
-@intrinsic
-def _store_bytes(typing: Any, array: Any, index: Any, x: Any) -> Any:
+def _rounded(builder: Any, x: Any, bits: int) -> Any:
+    """Adding 1.5 × 2²³ leaves a float's nearest whole number in its lowest bits."""
+    whole = builder.bitcast(builder.fadd(x, FLOATS([1.5 * 2**23] * LANES)), INTEGERS)
+    return builder.trunc(whole, ir.VectorType(ir.IntType(bits), LANES))
+
+
+def _rounding_store(bits: int) -> Any:
+    """Return a function like `store`, which rounds the floats to integers of this size."""
+
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        whole = builder.bitcast(builder.fadd(values[2], FLOATS([1.5 * 2**23] * LANES)), INTEGERS)  # in its low bits
-        place = builder.bitcast(_address(context, builder, signature, values), BYTES.as_pointer())
-        builder.store(builder.trunc(whole, BYTES), place, align=1)
+        x = _rounded(builder, values[2], bits)
+        builder.store(x, builder.bitcast(_address(context, builder, signature, values), x.type.as_pointer()), align=1)
 
-    return types.void(array, index, x), generate
+    return intrinsic(lambda typing, array, index, x: (types.void(array, index, x), generate))
 
 
-store_bytes: Any = _store_bytes  # as `store`, but rounds numbers from 0 to 255 into an array of bytes
+@intrinsic
+def _store_pairs(typing: Any, array: Any, index: Any, first: Any, second: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        low, high = (builder.zext(_rounded(builder, x, 16), INTEGERS) for x in values[2:])
+        pairs = builder.or_(low, builder.shl(high, INTEGERS([16] * LANES)))
+        builder.store(builder.bitcast(pairs, FLOATS), _address(context, builder, signature, values), align=4)
+
+    return types.void(array, index, first, second), generate
+
+
+store_bytes, store_shorts = _rounding_store(8), _rounding_store(16)
+store_pairs: Any = _store_pairs  # rounds two vectors to 16 bits, and stores each lane's two side by side
 load: Any = _load  # load(array, index): the floats from a tuple `index` on, along a contiguous last axis
 store: Any = _store  # store(array, index, vector)
 

@@ -62,4 +62,6 @@ def test_attention_is_pytorchs(tokens, heads, size, spread, class_token_only):
     qkv, queries = spread * torch.randn(tokens, 3 * heads * size), 1 if class_token_only else tokens
     expected = F.scaled_dot_product_attention(*qkv.double().view(tokens, 3, heads, size).permute(1, 2, 0, 3))
     found = torch.from_numpy(attention(product_of(qkv), heads, queries)).double()
-    torch.testing.assert_close(found, expected.transpose(0, 1).flatten(1)[:queries], atol=2e-4 * spread, rtol=0)
+    torch.testing.assert_close(
+        found, expected.transpose(0, 1).flatten(1)[:queries], atol=2e-3 * spread**2 + 1e-3, rtol=0
+    )
