@@ -18,6 +18,7 @@ from cl_lightning.kernels.simd import (
     INTEGERS,
     LANES,
     LOG2_E,
+    WHOLE,
     at_least,
     broadcast,
     exp2,
@@ -94,7 +95,7 @@ def _round_values(qkv: Any, start: int, size: int, panels: Any, steps: Any) -> N
         for token in range(tokens):
             x = read(qkv, token, start + at)
             peak = at_least(peak, at_least(x, 0 - x))
-        store(steps, (at,), peak / (LIMIT * LIMIT))
+        store(steps, (at,), peak / LIMIT)
         scale = LIMIT / peak
         for token in range(0, tokens, 2):
             second = read(qkv, token + 1, start + at) if token + 1 < tokens else fill(0)
@@ -104,7 +105,8 @@ def _round_values(qkv: Any, start: int, size: int, panels: Any, steps: Any) -> N
 
 
 @inline
-def _softmax(scores: Any, row: int, step: Any, key_steps: Any, mask: Any, weights: Any) -> None:
+def _softmax(scores: Any, row: int, step: Any, key_steps: Any, mask: Any, weights: Any) -> Any:
+    """Write a row's weights as whole numbers that add up to about `LIMIT`, and return their sum."""
     peak, sums = fill(MASKED), fill(0)
     for at in range(0, len(mask), LANES):
         score = load(scores, (row, at)) * step * load(key_steps, (at,)) + load(mask, (at,))
@@ -115,9 +117,12 @@ def _softmax(scores: Any, row: int, step: Any, key_steps: Any, mask: Any, weight
         weight = exp2(at_least(load(scores, (row, at)) - top, -40), fill(LOG2_E))
         store(scores, (row, at), weight)
         sums += weight
-    scale = np.float32(LIMIT) / total(sums)
+    scale, sums = np.float32(LIMIT) / total(sums), fill(0)
     for at in range(0, len(mask), LANES):
-        store_shorts(weights, (row, at // 2), load(scores, (row, at)) * scale)
+        whole = (load(scores, (row, at)) * scale + WHOLE) - WHOLE
+        store_shorts(weights, (row, at // 2), whole)
+        sums += whole
+    return total(sums)
 
 
 @serial
@@ -125,7 +130,7 @@ def _attend(qkv: Any, heads: int, mask: Any, pairs: Any, floats: Any, out: Any) 
     """The scratch arrays hold one head at a time, padded with zeros to whole tiles."""
     (q, k, v, weights), (scores, mixed), (queries, width) = pairs, floats, out.shape
     size = width // heads
-    query_steps, key_steps, value_steps = np.zeros((3, max(len(mask), size)), np.float32)
+    query_steps, key_steps, value_steps, totals = np.zeros((4, max(len(mask), size)), np.float32)
     for start in range(0, width, size):
         for token in range(len(qkv.sums)):
             key_steps[token] = _round_vector(qkv, token, width + start, size, q, 0) * size**-0.5
@@ -139,12 +144,14 @@ def _attend(qkv: Any, heads: int, mask: Any, pairs: Any, floats: Any, out: Any) 
             for panel in range(len(k)):
                 _tile(q, k[panel], scores, panel * COLUMNS)  # type: ignore[call-arg]
             for row in range(rows):
-                _softmax(scores, row, query_steps[row], key_steps, mask, weights)
+                totals[row] = _softmax(scores, row, query_steps[row], key_steps, mask, weights)
             for panel in range(len(v)):
                 _tile(weights, v[panel], mixed, panel * COLUMNS)  # type: ignore[call-arg]
             for row in range(rows):
                 for at in range(0, size, LANES):
-                    store(out, (first + row, start + at), load(mixed, (row, at)) * load(value_steps, (at,)))
+                    store(
+                        out, (first + row, start + at), load(mixed, (row, at)) * load(value_steps, (at,)) / totals[row]
+                    )
 
 
 def attention(qkv: Product, heads: int, queries: int) -> np.ndarray:

@@ -8,11 +8,13 @@ import math
 import operator
 import zlib
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numba
 import numpy as np
+import torch
 from llvmlite import ir
 from numba import njit, types
 from numba.core import cgutils
@@ -22,18 +24,23 @@ from platformdirs import user_cache_dir
 LANES = 16
 FLOATS, INTEGERS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)
 LOG2_E = 1 / math.log(2)
-ROUNDER = 1.5 * 2**23 + 127  # a sum with it is a whole number, whose lowest bits are a float's exponent
+WHOLE = 1.5 * 2**23  # a sum with it is rounded to a whole number, which its lowest bits then hold
+ROUNDER = WHOLE + 127  # a sum with it is a whole number, whose lowest bits are a float's exponent
+SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
 inline = njit(forceinline=True)
 
 
 def kernel(function: Callable[..., None], **options: Any) -> Any:
-    """Compile and cache a kernel. numba watches the kernel's own file only, so this one's hash goes into its name."""
-    function.__qualname__ += f"_{zlib.crc32(Path(__file__).read_bytes()):x}"
+    """Compile and cache a kernel. numba watches its own file only, so its other inputs go into its name."""
+    function.__qualname__ += f"_{SOURCES:x}_{torch.backends.cpu.get_cpu_capability()}"
+    jit = partial(njit, error_model="numpy", **(options or {"parallel": True}))
     # Beside the source, the cache would outlive `pip uninstall`, and its folder would hide the next install.
     config: Any = numba.config
     chosen, config.CACHE_DIR = config.CACHE_DIR, config.CACHE_DIR or f"{user_cache_dir('cl-lightning')}/numba"
     try:
-        return njit(cache=True, error_model="numpy", **(options or {"parallel": True}))(function)
+        return jit(cache=True)(function)
+    except RuntimeError:  # no folder can be written, as in a read-only container
+        return jit()(function)
     finally:
         config.CACHE_DIR = chosen
 
@@ -138,8 +145,7 @@ def _store(typing: Any, array: Any, index: Any, x: Any) -> Any:
 
 
 def _rounded(builder: Any, x: Any, bits: int) -> Any:
-    """Adding 1.5 × 2²³ leaves a float's nearest whole number in its lowest bits."""
-    whole = builder.bitcast(builder.fadd(x, FLOATS([1.5 * 2**23] * LANES)), INTEGERS)
+    whole = builder.bitcast(builder.fadd(x, FLOATS([WHOLE] * LANES)), INTEGERS)
     return builder.trunc(whole, ir.VectorType(ir.IntType(bits), LANES))
 
 
