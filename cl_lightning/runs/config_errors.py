@@ -39,13 +39,16 @@ def check_stored(settings: Any, is_class: bool = False) -> None:
     if isinstance(settings, list):
         for each in settings:
             check_stored(each, is_class)
-    elif isinstance(settings, dict):
-        if odd := [key for key in settings if not str(key).isidentifier() or key == "dict_kwargs"]:
+    elif isinstance(settings, dict) and (is_class or "class_path" in settings):
+        arguments = settings.get("init_args") or {}
+        if odd := [key for key in (*settings, *arguments) if not str(key).isidentifier()]:
             raise InputError(f"The checkpoint has the setting {odd[0]!r}, which no run writes.")
         kind = find_class(str(settings["class_path"]), object) if "class_path" in settings else None
         classes = {key[1:] for key, each in _parameters_below("", kind) if _own_classes(each)} if kind else set()
-        for key, value in (settings | (settings.get("init_args") or {})).items():
-            check_stored(value, key in classes)
+        for key, value in (settings | arguments).items():
+            check_stored(value, key in classes or (not kind and key in ("encoders", "init_args")))
+    elif isinstance(settings, dict):
+        check_stored(list(settings.values()))
     elif is_class and settings is not None:
         raise InputError(f"The checkpoint has {settings!r} in place of a class's settings.")
 

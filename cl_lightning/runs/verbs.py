@@ -47,8 +47,8 @@ def _stored_settings(checkpoint: dict[str, Any], of_trainer: Sequence[str]) -> c
     """Return a run's settings for a new experiment. Its hardware, loggers and callbacks have no say there."""
     stored = checkpoint["settings"]
     settings = {key: stored[key] for key in ("seed_everything", "model", "data", "mechanisms") if key in stored}
-    check_stored(settings)
-    check_stored([settings["model"], *settings.get("mechanisms", {}).values()], is_class=True)
+    mechanisms = settings.get("mechanisms", {})
+    check_stored([settings["model"], settings["data"], dict.fromkeys(mechanisms), *mechanisms.values()], is_class=True)
     return settings | {"trainer": {key: stored["trainer"][key] for key in of_trainer}}
 
 

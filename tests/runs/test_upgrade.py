@@ -58,6 +58,15 @@ def test_a_run_resumes_when_a_users_class_has_gained_an_argument(features, run, 
     assert "other settings of 'mechanisms.own.b'" in toys.python(*command, "--mechanisms.own.b=3").stderr
 
 
+def test_a_users_argument_may_be_a_mapping_with_any_keys(features, run):
+    code = "import cl_lightning.tasks\nclass Own(cl_lightning.tasks.Mechanism):\n"
+    Path("own.py").write_text(code + "    def __init__(self, a: dict[str, int]): ...\n")
+    Path("own.yaml").write_text("mechanisms: {own: {class_path: own.Own, init_args: {a: {golden retriever: 2}}}}")
+    script = "import own, cl_lightning.cli as cli, sys; cli.main(sys.argv[1:]); cli.main(['test', 'run'])"
+    done = toys.python("-c", script, *toys.fit_arguments(features, run, configs=["own.yaml"]))
+    assert "They are the run's own" in done.stdout, done.stderr
+
+
 def test_the_deep_heads_settings_as_a_mechanism_are_the_heads():
     def resolved(text="", flags=()):
         Path("own.yaml").write_text(text)
