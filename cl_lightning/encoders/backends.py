@@ -1,11 +1,14 @@
 """The back ends of an encoder's linear layers, and which of them a device has. docs/encoder.md lists them."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from cl_lightning.kernels.matmul import byte_product, pack_bytes
 
 Backend = Literal["float32", "float16", "bfloat16", "int16", "int8"]
 HALF_TYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
@@ -16,9 +19,13 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+@cache
 def has_int8(device: torch.device) -> bool:
-    """Without VNNI, which all CPUs with AMX have too, products of bytes overflow 16 bits and are slow."""
-    return device.type == "cpu" and any(map(torch.cpu.get_capabilities().get, ("avx512_vnni", "avx_vnni")))
+    """It takes VNNI, which all CPUs with AMX have too. Where oneDNN is kept from that, its sums of bytes saturate."""
+    if device.type != "cpu" or not any(map(torch.cpu.get_capabilities().get, ("avx512_vnni", "avx_vnni"))):
+        return False
+    x, weight = torch.full((32, 128), 255, dtype=torch.uint8), torch.full((32, 128), 127, dtype=torch.int8)
+    return bool(byte_product(x, pack_bytes(weight), torch.ones(32), torch.zeros(32)).eq(128 * 255 * 127).all())
 
 
 def exact_backend(device: torch.device) -> Backend:

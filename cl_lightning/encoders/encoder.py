@@ -117,10 +117,12 @@ class Encoder:
         return found >= LEAST_COSINE
 
     def _load(self, backend: Backend, device: torch.device, is_kept: bool = True) -> Tower:
-        """Packed weights are kept for the CPU, unless they would be a plain copy of the file."""
-        cache = packed.PackedCache(*self._identity, backend)
-        is_kept = is_kept and device.type == "cpu" and backend != "float32"
-        if is_kept and (found := cache.read()):
+        """Packed weights are kept for the CPU, unless they would be a plain copy or a subclass may change them."""
+        is_kept = is_kept and device.type == "cpu" and backend != "float32" and type(self) is Encoder
+        cache = partial(
+            packed.PackedCache, *self._identity, fingerprint=None if self._sha256 else self.weights.fingerprint
+        )
+        if is_kept and (found := cache(backend).read()):
             return found
         if self.sha256 != self.weights.sha256:
             raise InputError(f"The model was learnt on other weights than {self} now holds.")
@@ -129,7 +131,7 @@ class Encoder:
             tower = self.weights.load_tower(backend, device)
         if type(tower) is TunedViT and tower.packed:
             if is_kept:
-                packed.PackedCache(*self._identity, tower.backend).write(tower.packed, tower.preprocessing)
+                cache(tower.backend).write(tower.packed, tower.preprocessing, self.weights.fingerprint)
             tower.packed = None
         return tower
 
@@ -157,12 +159,15 @@ class Encoder:
         """
         if stored:
             self._check_names(stored)
+            self.version = min(self.version, stored.version)  # so that the model predicts from features like those
             if stored.texts.keys() >= set(prompts):
                 return stored
             if stored.encoder.get("sha256", self.sha256) != self.sha256:
                 raise InputError(f"The features in {stored.folder} come from other weights of the same name.")
         texts = dict(zip(prompts, self.encode_texts(prompts) if prompts else (), strict=True))
-        return FeatureOrigin(self.names | described(self.framing) | {"sha256": self.sha256}, texts)
+        return FeatureOrigin(
+            self.names | described(self.framing) | {"sha256": self.sha256}, texts, version=self.version
+        )
 
     def _check_names(self, stored: FeatureOrigin) -> None:
         theirs, ours = stored.encoder, self.names
@@ -215,8 +220,8 @@ class Encoder:
         ranks.demand_same("weights of the encoder", self.weights.fingerprint)
         # The 16-bit back ends are so close that they share their entries.
         is_int8 = self.backend(ranks.device) == "int8"
-        precision = "int8" if is_int8 else "float32" if self.precision == "float32" else "auto"
-        changes = ("" if self._given.normalise else " raw") + (" reduced" if self.version >= 2 else "")
+        precision = f"int8 {packed.FORMAT_VERSION}" if is_int8 else "float32" if self.precision == "float32" else "auto"
+        changes = ("" if self._given.normalise else " raw") + (f" reduced {DRAFT_MARGIN}" if self.version >= 2 else "")
         identity = self.weights.fingerprint + changes, precision, self.framing
         caches = {name: FeatureCache(*identity, name) for name in outputs}
         return feature_table(images, keys, caches, partial(self.tower, ranks.device), ranks, are_checked)

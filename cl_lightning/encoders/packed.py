@@ -19,7 +19,7 @@ from cl_lightning.encoders.tower import Preprocessing
 from cl_lightning.encoders.vit import Packed, TunedViT
 from cl_lightning.utils.files import cache_folder
 
-FORMAT_VERSION = 1  # also counts changes to the rounding, and to the check of int8
+FORMAT_VERSION = 1  # also counts changes to the arithmetic of int8, and to its check
 FAULTS = (OSError, SafetensorError, KeyError, TypeError, ValueError)
 
 
@@ -41,20 +41,23 @@ def _with_own_crop(preprocessing: Preprocessing) -> Preprocessing:
 class PackedCache:
     """It only saves time, so a file that cannot be read or written is no error."""
 
-    def __init__(self, *identity: object) -> None:
+    def __init__(self, *identity: object, fingerprint: str | None) -> None:
+        """Where the weights' library is loaded anyway, its `fingerprint` must be the one that they were packed with."""
+        self.fingerprint = fingerprint
         name = hashlib.sha256(repr(identity).encode(errors="surrogatepass")).hexdigest()[:32]
         self.path = cache_folder() / f"weights-v{FORMAT_VERSION}" / f"{name}.safetensors"
 
     def read(self) -> TunedViT | None:
         with suppress(*FAULTS), safe_open(self.path, "pt") as file:
             tensors, metadata = {name: file.get_tensor(name) for name in file.keys()}, file.metadata()  # noqa: SIM118
-            if metadata["crc"] == _checksum(tensors, metadata["settings"]):
+            is_current = self.fingerprint in (None, metadata["fingerprint"])
+            if is_current and metadata["crc"] == _checksum(tensors, metadata["settings"]):
                 settings, (size, mean, std, description) = json.loads(metadata["settings"])
                 preprocessing = _with_own_crop(Preprocessing(tuple(size), mean, std, Image.Image.copy, description))
                 return TunedViT(Packed(tensors, *settings), preprocessing, torch.device("cpu"))
         return None
 
-    def write(self, packed: Packed, preprocessing: Preprocessing) -> None:
+    def write(self, packed: Packed, preprocessing: Preprocessing, fingerprint: str) -> None:
         """Write it, if `centre_crop` gives the very pixels that the model's library does."""
         partial_file = self.path.with_suffix(f".{os.getpid()}.partial")  # several ranks may write at once
         with suppress(*FAULTS):
@@ -66,7 +69,11 @@ class PackedCache:
             text = json.dumps([packed[1:], [*preprocessing[:3], preprocessing.description]])
             self.path.parent.mkdir(parents=True, exist_ok=True)
             try:
-                save_file(tensors, partial_file, {"settings": text, "crc": _checksum(tensors, text)})
+                save_file(
+                    tensors,
+                    partial_file,
+                    {"settings": text, "crc": _checksum(tensors, text), "fingerprint": fingerprint},
+                )
                 partial_file.replace(self.path)
             finally:
                 partial_file.unlink(missing_ok=True)

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cl_lightning.kernels.matmul import byte_product, pack_bytes
 from cl_lightning.kernels.simd import (
     LANES,
     at_least,
@@ -155,13 +156,9 @@ class Int8Linear:
     """x ↦ x Wᵀ + b, from what `quantised` made of W. Both of its sides must be multiples of `LANES`."""
 
     def __init__(self, weight: Tensor, scales: Tensor, bias: Tensor) -> None:
-        self.packed, self.scales = torch.ops.onednn.qlinear_prepack(weight, None), scales
-        self.zeros, self.bias = torch.zeros(len(bias), dtype=torch.long), bias.contiguous().numpy()
+        self.packed, self.scales, self.bias = pack_bytes(weight), scales, bias.contiguous().numpy()
         self.offsets = -ZERO * torch.from_numpy(weight.numpy().sum(1, dtype=np.int32)) * scales
 
     def __call__(self, x: Rounded) -> Product:
-        weights = self.packed, self.scales, self.zeros, self.offsets
-        sums = torch.ops.onednn.qlinear_pointwise(
-            torch.from_numpy(x.levels), 1.0, 0, *weights, 1.0, 0, torch.float32, "none", [], ""
-        )
+        sums = byte_product(torch.from_numpy(x.levels), self.packed, self.scales, self.offsets)
         return Product(sums.numpy(), x.steps, self.bias)

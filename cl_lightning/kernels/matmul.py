@@ -1,6 +1,6 @@
-"""The float32 matrix product of the hot loops.
+"""oneDNN's matrix products: of bytes, and of float32 in the hot loops.
 
-PyTorch hands it to Intel's MKL, which leaves AVX-512 unused on AMD's processors. oneDNN is twice as fast there.
+PyTorch hands the latter to Intel's MKL, which leaves AVX-512 unused on AMD's processors. oneDNN is twice as fast there.
 """
 
 from typing import Any
@@ -27,6 +27,16 @@ class _Linear(torch.autograd.Function):
             linear(grad, weight.T) if for_x else None,
             linear(grad.flatten(0, -2).T, x.flatten(0, -2).T) if for_weight else None,
         )
+
+
+def pack_bytes(weight: Tensor) -> Tensor:
+    return torch.ops.onednn.qlinear_prepack(weight, None)
+
+
+def byte_product(x: Tensor, packed: Tensor, scales: Tensor, offsets: Tensor) -> Tensor:
+    """Return x·weightᵀ × `scales` + `offsets` in float32, for unsigned bytes x and a packed weight of signed ones."""
+    weight = packed, scales, torch.zeros(len(scales), dtype=torch.long), offsets
+    return torch.ops.onednn.qlinear_pointwise(x, 1.0, 0, *weight, 1.0, 0, torch.float32, "none", [], "")
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:

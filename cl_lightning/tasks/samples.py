@@ -77,6 +77,7 @@ class FeatureOrigin:
     folder: Path | None = None  # where they were read from
     widths: dict[str, int] = field(default_factory=dict)  # of the encoder's outputs that lie side by side there
     layers: Sequence[Layers] = NO_LAYERS  # of each encoder side by side
+    version: int = 1  # of the encoding
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from toy_encoders import write_timm
 
 import cl_lightning
+from cl_lightning.cli import main
 from cl_lightning.data.images import PillowImage
 from cl_lightning.encoders import Encoder
 from cl_lightning.encoders.backends import exact_backend, has_int8
@@ -28,7 +29,7 @@ def wide(folder, kind="registers", **arguments):
     return write_timm(folder, kind, **{"embed_dim": 128, "depth": 2} | arguments)
 
 
-def features(name, **settings):
+def encoded(name, **settings):
     return Encoder(name, **settings).encode_images(IMAGES)["features"]
 
 
@@ -57,7 +58,7 @@ def test_an_encoder_that_fails_the_check_keeps_16_bits_unless_asked(tmp_path):
     assert [Encoder(name, precision=x).tower(CPU).backend for x in ("auto", "auto", "int8")] == [
         exact_backend(CPU)
     ] * 2 + ["int8"]
-    assert features(name).equal(features(name, precision="16-bit"))
+    assert encoded(name).equal(encoded(name, precision="16-bit"))
 
 
 @pytest.mark.parametrize("settings", [{"kind": "cnn"}, {"embed_dim": 32}, {"embed_dim": 144, "num_heads": 6}])
@@ -104,6 +105,33 @@ def test_packed_weights_give_the_same_bits_and_damaged_ones_are_packed_again(dam
         monkeypatch.delattr(TimmWeights, "load")
     torch.testing.assert_close(Encoder(name).tower(CPU)(pixels), expected, atol=0, rtol=0)
     assert load_file(path).keys() > {"prefix"}
+
+
+@needs_packing
+def test_packed_weights_do_not_outlive_their_preprocessing(tmp_path, monkeypatch):
+    Encoder(name := wide(tmp_path)).tower(CPU)
+    monkeypatch.setattr(TimmWeights, "fingerprint", "of a later timm")
+    monkeypatch.setattr(TimmWeights, "as_asked", lambda self, own: own._replace(mean=[0.25] * 3))
+    assert Encoder(name).tower(CPU).preprocessing.mean == [0.25] * 3
+
+
+@needs_vnni
+def test_products_that_saturate_are_noticed():
+    script = "import torch, cl_lightning.encoders.backends as b; print(b.has_int8(torch.device('cpu')))"
+    assert toys.python("-c", script, ONEDNN_MAX_CPU_ISA="AVX2").stdout == "False\n"
+
+
+def test_a_model_takes_the_encoding_of_its_features(features, tmp_path):
+    flags = [
+        f"--data.root={toys.write_images(Path('photos'), 'ab', 4)}",
+        f"--model.encoder.model={wide(tmp_path / 'vit')}",
+    ]
+    main(["encode", "-c", "simplecil", *flags, "--out=new", "--trainer.accelerator=cpu"])
+    old, new = (
+        cl_lightning.fit("simplecil", run_dir=name, flags=given)
+        for name, given in {"a": [f"--data.root={features}"], "b": [*flags, "--data.root=new"]}.items()
+    )
+    assert [each.results["provenance"]["encoding_version"] for each in (old, new)] == [1, 2]
 
 
 @needs_packing

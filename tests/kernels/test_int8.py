@@ -55,6 +55,12 @@ def test_a_layer_is_close_even_with_an_outlying_channel_and_no_row_depends_on_an
     assert np.array_equal(layer(int8.rounded(x[7:8].numpy())).sums, sums[7:8])
 
 
+@pytest.mark.parametrize("tokens", [197, 1370])
+def test_even_attention_gives_the_mean(tokens):
+    qkv = torch.cat([torch.zeros(tokens, 32), torch.ones(tokens, 16)], dim=1)
+    np.testing.assert_allclose(attention(product_of(qkv), 1, 1), 1, atol=1e-4)
+
+
 @given(
     st.integers(1, 70), st.integers(1, 3), st.sampled_from([16, 48, 64]), st.sampled_from([0.1, 1, 8]), st.booleans()
 )

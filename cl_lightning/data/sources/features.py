@@ -84,6 +84,7 @@ def _read_split(path: Path) -> tuple[Samples, list[str], FeatureOrigin]:
         outputs = ["features", *json.loads(metadata.get("inner", "[]"))]
         shapes = {name: file.get_slice(name).get_shape() for name in outputs}
         framing_of(metadata)
+        version = int(metadata.get("encoding_version", 1))
         labels, layers = file.get_tensor("labels").long(), _read_layers(metadata)
         optional = {name: file.get_tensor(name) for name in ("ids", "scenes") if name in set(file.keys())}
         hashes = file.get_tensor("keys") if "keys" in set(file.keys()) else torch.empty(0, dtype=torch.uint8)
@@ -108,7 +109,7 @@ def _read_split(path: Path) -> tuple[Samples, list[str], FeatureOrigin]:
     ids = optional["ids"] if "ids" in optional else numbered(path.stem, labels, rows).ids
     samples = Samples(labels, ids, rows, [key.tobytes() for key in hashes.numpy()], optional.get("scenes", ids))
     encoder = {key: metadata[key] for key in ENCODER_KEYS if key in metadata}
-    return samples, [*map(canonical, classes)], FeatureOrigin(encoder, texts, path.parent, widths, layers)
+    return samples, [*map(canonical, classes)], FeatureOrigin(encoder, texts, path.parent, widths, layers, version)
 
 
 def read_features(folder: Path) -> Source:
@@ -138,6 +139,7 @@ def write_features(
         "classes": json.dumps(classes),
         "prompts": json.dumps(list(origin.texts)),
         "layers": json.dumps(origin.layers),
+        "encoding_version": str(origin.version),
         "inner": json.dumps([name for name in origin.widths if name != "features"]),
     }
     text = {"text": torch.stack(list(origin.texts.values()))} if origin.texts else {}
