@@ -96,8 +96,7 @@ class Concatenation(Encoder):
             part.version = version
 
     def expect(self, sha256: str) -> None:
-        if sha256 != self.sha256:
-            raise InputError(f"The model was learnt on other weights than {self} now holds.")
+        self._check_hash(sha256, self.sha256)
 
     @property
     def has_text(self) -> bool:

@@ -82,6 +82,10 @@ class Encoder:
         """Refuse other weights than these. They are read only if the cache does not have them packed."""
         self._sha256 = sha256
 
+    def _check_hash(self, expected: str, found: str) -> None:
+        if expected != found:
+            raise InputError(f"The model was learnt on other weights than {self} now holds.")
+
     @property
     def names(self) -> dict[str, str]:
         """The names of the weights. They need no network, which finding a repository's family may."""
@@ -124,8 +128,7 @@ class Encoder:
         )
         if is_kept and (found := cache(backend).read()):
             return found
-        if self.sha256 != self.weights.sha256:
-            raise InputError(f"The model was learnt on other weights than {self} now holds.")
+        self._check_hash(self.sha256, self.weights.sha256)
         size = f" at {self._given.image_size} pixels" if self._given.image_size else ""
         with blame(f"cannot run {self}{size}", *MISFITS), torch.random.fork_rng(devices=[]):
             tower = self.weights.load_tower(backend, device)
