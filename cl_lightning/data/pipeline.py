@@ -16,6 +16,7 @@ from torch.utils.data import Dataset
 from cl_lightning.data.checking import describe_fault
 from cl_lightning.data.workers import MOST_WORKERS, can_fork, in_workers
 from cl_lightning.tasks.samples import DECODING_FAULTS, ImageRef
+from cl_lightning.utils.cores import lending
 
 Result = TypeVar("Result")
 Pixels = Tensor | tuple[Tensor, ...]  # a tuple for several encoders side by side
@@ -108,11 +109,19 @@ def _in_threads(
 
 
 def on_each_core(network: Network, batches: DecodedBatches) -> Generator[Encoded, None, None]:
-    """Each core decodes and encodes batches of its own, which beats sharing every matrix product."""
+    """Each core decodes and encodes batches of its own, which beats sharing every matrix product.
+
+    With fewer batches than cores, the integer back ends share a batch's tokens among the rest.
+    """
     cores = torch.get_num_threads()
     pool = ThreadPoolExecutor(cores, initializer=torch.set_num_threads, initargs=(1,))
+
+    def work(index: int) -> Encoded:
+        with lending(pool, max(1, cores // len(batches))):
+            return _encode(network, batches[index])
+
     try:
-        yield from _in_threads(lambda index: _encode(network, batches[index]), len(batches), pool, 4 * cores)
+        yield from _in_threads(work, len(batches), pool, 4 * cores)
     finally:
         torch.set_num_threads(cores)
 

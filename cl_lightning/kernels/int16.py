@@ -29,6 +29,7 @@ from cl_lightning.kernels.simd import (
     sigmoid,
     store,
 )
+from cl_lightning.utils.cores import by_rows
 
 LENGTH = 32766
 ROWS = 6  # of a tile of the output. With `LANES` columns, its sums fill twelve of AVX2's sixteen registers.
@@ -93,7 +94,7 @@ def _rounded(x: Tensor, size: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 class Int16Linear:
-    """x ↦ x Wᵀ + b, then swish if asked, from float32 to float32 on one core."""
+    """x ↦ x Wᵀ + b, then swish if asked, from float32 to float32."""
 
     def __init__(self, weight: Tensor, bias: Tensor, swish: bool = False) -> None:
         self.panels, self.units = _rounded(weight, LANES)
@@ -102,7 +103,11 @@ class Int16Linear:
 
     def __call__(self, x: Tensor) -> Tensor:
         rows = x.flatten(0, -2)
-        tiles, units = _rounded(rows, ROWS)
-        y = torch.empty(len(units), len(self.units))
-        _multiply(tiles, units, self.panels, self.units, self.bias, self.swish, y.numpy())
+        y = torch.empty(len(rows) + -len(rows) % ROWS, len(self.units))
+        out = y.numpy()
+
+        def multiply(some: slice) -> None:
+            _multiply(*_rounded(rows[some], ROWS), self.panels, self.units, self.bias, self.swish, out[some.start :])
+
+        by_rows(multiply, len(rows))
         return y[: len(rows), : self.width].unflatten(0, x.shape[:-1])
