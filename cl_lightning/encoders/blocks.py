@@ -1,10 +1,14 @@
 """A transformer block, rearranged for speed, in floats or in 8-bit integers."""
 
+from functools import partial
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from cl_lightning.encoders.backends import Backend, dense
+from cl_lightning.utils.cores import by_rows
 
 LINEARS = ("qkv", "mix", "widen", "narrow")
 QUICK_GELU = 1.702  # QuickGELU(x) = x · sigmoid(1.702 x) = swish(1.702 x) / 1.702
@@ -35,12 +39,19 @@ class Block:
             return tensors | {f"{name}.weight": tensors[f"{name}.weight"].bfloat16() for name in LINEARS}
         return tensors
 
-    def __call__(self, x: Tensor, class_token_only: bool) -> Tensor:
-        """Update the residual stream `x` (images, tokens, width) in place, and return it."""
+    def attend(self, x: Tensor, class_token_only: bool, bias: Tensor | None) -> Tensor:
+        """Update the residual stream `x` (images, tokens, width) in place, and return it.
+
+        `bias` (images, tokens) is added to the scores of each key.
+        """
         q, k, v = self.qkv(F.layer_norm(x, *self.norms[0])).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         if class_token_only:
             q, x = q[:, :, :1], x[:, :1].contiguous()
-        x += self.mix(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+        mask = None if bias is None else bias[:, None, None].to(q.dtype)
+        x += self.mix(F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2))
+        return x
+
+    def feed_forward(self, x: Tensor) -> Tensor:
         x += self.narrow(self.widen(F.layer_norm(x, *self.norms[1])))
         return x
 
@@ -67,16 +78,32 @@ class Int8Block:
             tensors[f"{name}.weight"], tensors[f"{name}.scales"] = quantised(tensors[f"{name}.weight"])
         return tensors
 
-    def __call__(self, x: Tensor, class_token_only: bool) -> Tensor:
+    def attend(self, x: Tensor, class_token_only: bool, bias: Tensor | None) -> Tensor:
         """One image at a time, whose tokens stay in the core's own cache."""
-        int8, tokens = self.kernels, 1 if class_token_only else x.shape[1]
+        queries = 1 if class_token_only else x.shape[1]
+        for row, image in enumerate(x.numpy()):
+            self._attend(image, queries, 0 if bias is None else bias[row].numpy())
+        return x[:, :queries]
+
+    def _attend(self, image: np.ndarray, queries: int, bias: np.ndarray | float) -> None:
+        int8 = self.kernels
+        qkv = int8.joined(by_rows(lambda rows: self.qkv(int8.normed(image[rows], *self.norms[0])), len(image)))
+
+        def update(rows: slice) -> None:
+            mixed = self.attention(qkv, self.heads, range(queries)[rows], bias)
+            int8.add_to(image[rows], self.mix(int8.rounded(mixed)))
+
+        by_rows(update, queries)
+
+    def feed_forward(self, x: Tensor) -> Tensor:
         for image in x.numpy():
-            mixed = self.attention(self.qkv(int8.normed(image, *self.norms[0])), self.heads, tokens)
-            int8.add_to(kept := image[:tokens], self.mix(int8.rounded(mixed)))
-            int8.add_to(
-                kept, self.narrow(int8.activated(self.widen(int8.normed(kept, *self.norms[1])), self.activation))
-            )
-        return x[:, :tokens]
+            by_rows(partial(self._feed_forward, image), len(image))
+        return x
+
+    def _feed_forward(self, image: np.ndarray, rows: slice) -> None:
+        int8 = self.kernels
+        hidden = int8.activated(self.widen(int8.normed(image[rows], *self.norms[1])), self.activation)
+        int8.add_to(image[rows], self.narrow(hidden))
 
 
 def norm_arguments(

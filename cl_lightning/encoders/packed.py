@@ -19,7 +19,7 @@ from cl_lightning.encoders.tower import Preprocessing
 from cl_lightning.encoders.vit import Packed, TunedViT
 from cl_lightning.utils.files import cache_folder
 
-FORMAT_VERSION = 1  # also counts changes to the arithmetic of int8, and to its check
+FORMAT_VERSION = 2  # also counts changes to the arithmetic of int8, and to its check
 FAULTS = (OSError, SafetensorError, KeyError, TypeError, ValueError)
 
 

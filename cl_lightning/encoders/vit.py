@@ -81,7 +81,7 @@ class TunedViT(Tower):
         ends_early = not self.pool and all(kind == "class" for n, kind in wanted.values() if n == last)
         found: dict[str, Tensor] = {}
         for index, block in enumerate(self.blocks):
-            x = block(x, class_token_only=ends_early and index == last)
+            x = block.feed_forward(block.attend(x, ends_early and index == last, None))
             found |= {name: self._read(kind, x) for name, (n, kind) in wanted.items() if n == index}
         features = self.pool(x.float()) if self.pool else self._normed(x[:, 0].float(), "norm")
         return found | {FEATURES: features if self.projection is None else features @ self.projection}

@@ -1,27 +1,30 @@
 """Linear layers in 8-bit integers, for CPUs with VNNI or AMX, and the passes that round their inputs.
 
-PyTorch multiplies. Each token has a scale of its own, so nothing is calibrated and no image depends on its batch. A
-few large channels would waste most of a token's 255 levels, so inputs and weights are both turned by a Hadamard matrix
-first, which spreads each channel over eight and leaves the product as it is.
+Each token has a scale of its own, so nothing is calibrated and no image depends on its batch. A few large channels
+would waste most of a token's 255 levels, so inputs and weights are both turned by a Hadamard matrix first, which
+spreads each channel over eight and leaves the product as it is.
 """
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cl_lightning.kernels.matmul import byte_product, pack_bytes
+from cl_lightning.kernels.bytes import ROWS, fastest_product
 from cl_lightning.kernels.simd import (
     LANES,
+    LOG2_E,
+    aligned,
     at_least,
+    at_most,
     fill,
     inline,
-    kernel,
     largest,
     load,
-    sigmoid,
+    magnitude,
+    rough_exp2,
+    serial,
     store,
     store_bytes,
     total,
@@ -31,31 +34,32 @@ GROUP = 8 * LANES  # channels that are turned together: each with the seven that
 ZERO = 128  # the byte that stands for 0, since the instructions take their inputs without a sign
 # x · sigmoid(x (a + b x²)), as (a, b). The second is within 5e-4 of the exact GELU, far less than a rounding step.
 ACTIVATIONS = {"quick_gelu": (1.702, 0.0), "gelu": (1.5957691, 0.0713548)}
-serial = partial(kernel, nogil=True)
 
 
 class Rounded(NamedTuple):
-    """Rows of bytes, and the value of one step in each."""
+    """Rows of bytes, and the value of one step in each. Rows beyond the last step fill up a tile, and mean nothing."""
 
     levels: np.ndarray
     steps: np.ndarray
 
     @classmethod
     def empty(cls, rows: int, width: int) -> "Rounded":
-        return cls(np.empty((rows, width + -width % GROUP), np.uint8), np.empty(rows, np.float32))
+        return cls(aligned(rows + -rows % ROWS, (width + -width % GROUP) // 4).view(np.uint8), aligned(rows))
 
 
 class Product(NamedTuple):
-    """A layer's output, which is `sums` × `steps` + `bias`. The next pass works that out as it reads it."""
+    """A layer's output, which is (`sums` × scale + offset) × `steps` + bias. The next pass works that out."""
 
     sums: np.ndarray
     steps: np.ndarray  # of each row
-    bias: np.ndarray
+    columns: np.ndarray  # each one's scale, offset and bias
 
 
 @inline
 def read(product: Any, row: int, column: int) -> Any:
-    return load(product.sums, (row, column)) * product.steps[row] + load(product.bias, (column,))
+    scale, offset = load(product.columns, (0, column)), load(product.columns, (1, column))
+    in_steps = load(product.sums, (row, column)) * scale + offset
+    return in_steps * product.steps[row] + load(product.columns, (2, column))
 
 
 @inline
@@ -78,7 +82,7 @@ def round_row(values: Any, turned: Any, out: Any, row: int) -> None:
             first, second = low[k] + high[k], low[k] - high[k]
             store(turned, (at + k * LANES,), first)
             store(turned, (at + k * LANES + half,), second)
-            peak = at_least(peak, at_least(at_least(first, 0 - first), at_least(second, 0 - second)))
+            peak = at_least(peak, at_least(magnitude(first), magnitude(second)))
     out.steps[row] = step = largest(peak) / np.float32(127)
     scale = np.float32(1) / step
     for at in range(0, len(values), LANES):
@@ -86,8 +90,7 @@ def round_row(values: Any, turned: Any, out: Any, row: int) -> None:
 
 
 @serial
-def _round(x: Any, out: Any) -> None:
-    values, turned = np.zeros((2, out.levels.shape[1]), np.float32)
+def _round(x: Any, values: Any, turned: Any, out: Any) -> None:
     for row in range(len(x)):
         for at in range(0, x.shape[1], LANES):
             store(values, (at,), load(x, (row, at)))
@@ -95,8 +98,7 @@ def _round(x: Any, out: Any) -> None:
 
 
 @serial
-def _norm_and_round(x: Any, gain: Any, shift: Any, epsilon: float, out: Any) -> None:
-    values, turned = np.zeros((2, out.levels.shape[1]), np.float32)
+def _norm_and_round(x: Any, gain: Any, shift: Any, epsilon: float, values: Any, turned: Any, out: Any) -> None:
     width = x.shape[1]
     for row in range(len(x)):
         sums, squares = fill(0), fill(0)
@@ -113,12 +115,13 @@ def _norm_and_round(x: Any, gain: Any, shift: Any, epsilon: float, out: Any) -> 
 
 
 @serial
-def _activate_and_round(product: Any, linear: float, cubic: float, out: Any) -> None:
-    values, turned = np.zeros((2, out.levels.shape[1]), np.float32)
-    for row in range(len(product.sums)):
-        for at in range(0, len(product.bias), LANES):
+def _activate_and_round(product: Any, linear: float, cubic: float, values: Any, turned: Any, out: Any) -> None:
+    linear, cubic = -LOG2_E * linear, -LOG2_E * cubic
+    for row in range(len(product.steps)):
+        for at in range(0, product.columns.shape[1], LANES):
             x = read(product, row, at)
-            store(values, (at,), x * sigmoid(x * (linear + cubic * (x * x))))
+            power = at_most(at_least(x * (linear + cubic * (x * x)), -40), 40)
+            store(values, (at,), x / (1 + rough_exp2(power)))
         round_row(values, turned, out, row)
 
 
@@ -130,35 +133,46 @@ def add_to(x: Any, product: Any) -> None:
             store(x, (row, at), load(x, (row, at)) + read(product, row, at))
 
 
-def rounded(x: np.ndarray) -> Rounded:
-    _round(x, out := Rounded.empty(*x.shape))
+def _pass(kernel: Any, rows: int, width: int, *arguments: Any) -> Rounded:
+    out = Rounded.empty(rows, width)
+    values, turned = aligned(2, out.levels.shape[1], is_zero=True)
+    kernel(*arguments, values, turned, out)
     return out
+
+
+def rounded(x: np.ndarray) -> Rounded:
+    return _pass(_round, *x.shape, x)
 
 
 def normed(x: np.ndarray, gain: np.ndarray, shift: np.ndarray, epsilon: float) -> Rounded:
-    _norm_and_round(x, gain, shift, epsilon, out := Rounded.empty(*x.shape))
-    return out
+    return _pass(_norm_and_round, *x.shape, x, gain, shift, epsilon)
 
 
 def activated(product: Product, activation: str) -> Rounded:
-    _activate_and_round(product, *ACTIVATIONS[activation], out := Rounded.empty(*product.sums.shape))
-    return out
+    return _pass(_activate_and_round, len(product.steps), product.columns.shape[1], product, *ACTIVATIONS[activation])
+
+
+def joined(parts: list[Product]) -> Product:
+    """Put one layer's outputs for consecutive rows together."""
+    if len(parts) == 1:
+        return parts[0]
+    sums = np.concatenate([part.sums[: len(part.steps)] for part in parts])
+    return Product(sums, np.concatenate([part.steps for part in parts]), parts[0].columns)
 
 
 def quantised(weight: Tensor) -> tuple[Tensor, Tensor]:
     """Return a layer's turned weights as signed bytes, and each output's scale."""
     levels, steps = rounded(weight.contiguous().numpy())
     # Turning both sides of a product multiplies it by the number of channels that each one is spread over.
-    return torch.from_numpy((levels ^ ZERO).view(np.int8)), torch.from_numpy(steps) / (GROUP // LANES)
+    return torch.from_numpy((levels[: len(weight)] ^ ZERO).view(np.int8)), torch.from_numpy(steps) / (GROUP // LANES)
 
 
 class Int8Linear:
     """x ↦ x Wᵀ + b, from what `quantised` made of W. Both of its sides must be multiples of `LANES`."""
 
     def __init__(self, weight: Tensor, scales: Tensor, bias: Tensor) -> None:
-        self.packed, self.scales, self.bias = pack_bytes(weight), scales, bias.contiguous().numpy()
-        self.offsets = -ZERO * torch.from_numpy(weight.numpy().sum(1, dtype=np.int32)) * scales
+        offsets = -ZERO * torch.from_numpy(weight.numpy().sum(1, dtype=np.int32)) * scales
+        self.product, self.columns = fastest_product()(weight), torch.stack([scales, offsets, bias]).numpy()
 
     def __call__(self, x: Rounded) -> Product:
-        sums = byte_product(torch.from_numpy(x.levels), self.packed, self.scales, self.offsets)
-        return Product(sums.numpy(), x.steps, self.bias)
+        return Product(self.product(x.levels), x.steps, self.columns)

@@ -45,6 +45,15 @@ def kernel(function: Callable[..., None], **options: Any) -> Any:
         config.CACHE_DIR = chosen
 
 
+# On one core, and without counting references, which takes an atomic instruction each time that an array is passed on.
+serial = partial(kernel, nogil=True, _nrt=False)
+
+
+def aligned(*shape: int, is_zero: bool = False) -> np.ndarray:
+    """Return floats that start at a cache line, as NumPy's need not. A vector across two lines takes twice as long."""
+    return (torch.zeros if is_zero else torch.empty)(shape, dtype=torch.float32).numpy()
+
+
 class Lanes(types.Type):
     """numba's type of such a vector. It has `+`, `-`, `*` and `/`, also with a number, which fills all lanes."""
 
@@ -113,8 +122,10 @@ largest = _instruction(
     lambda ll, x: _call(ll, "vector.reduce.fmax", FLOATS.element, x, fastmath=["nnan"]), types.float32
 )
 _fma = _instruction(lambda ll, x, y, z: _call(ll, "fmuladd", FLOATS, x, y, z))
+magnitude = _instruction(lambda ll, x: _call(ll, "fabs", FLOATS, x))
+whole = _instruction(lambda ll, x: ll.fsub(ll.fadd(x, FLOATS([WHOLE] * LANES)), FLOATS([WHOLE] * LANES)))
 at_least = _instruction(lambda ll, x, low: ll.select(ll.fcmp_ordered(">", low, x), low, x))
-_at_most = _instruction(lambda ll, x, high: ll.select(ll.fcmp_ordered("<", high, x), high, x))
+at_most = _instruction(lambda ll, x, high: ll.select(ll.fcmp_ordered("<", high, x), high, x))
 _as_exponent = _instruction(lambda ll, x: ll.bitcast(ll.shl(ll.bitcast(x, INTEGERS), INTEGERS([23] * LANES)), FLOATS))
 
 
@@ -177,6 +188,8 @@ store: Any = _store  # store(array, index, vector)
 # 2ˣ on [−½, ½], to 7e-6: the interpolant at Chebyshev's points of (2ˣ − 1) / x, so that 2⁰ is exactly 1.
 _FIT = np.polynomial.Chebyshev.interpolate(lambda x: np.expm1(x * math.log(2)) / x, 3, domain=[-0.5, 0.5])
 P1, P2, P3, P4 = _FIT.convert(kind=np.polynomial.Polynomial).coef
+_ROUGH_FIT = np.polynomial.Chebyshev.interpolate(np.exp2, 3, domain=[-0.5, 0.5])  # to 1e-4
+R0, R1, R2, R3 = _ROUGH_FIT.convert(kind=np.polynomial.Polynomial).coef
 
 
 @inline
@@ -184,8 +197,16 @@ def exp2(x: Any, y: Any) -> Any:
     """Return 2ˣʸ: a polynomial for the fraction, and the whole part put into the exponent. It never gets denormal."""
     rounded = _fma(x, y, ROUNDER)
     f = _fma(x, y, ROUNDER - rounded)
-    power = _as_exponent(_at_most(at_least(rounded, ROUNDER - 60), ROUNDER + 128))
+    power = _as_exponent(at_most(at_least(rounded, ROUNDER - 60), ROUNDER + 128))
     return power * (1 + f * (P1 + f * (P2 + f * (P3 + f * P4))))
+
+
+@inline
+def rough_exp2(x: Any) -> Any:
+    """Return 2ˣ for a result that is rounded to integers. The caller keeps x between −126 and 127."""
+    rounded = x + ROUNDER
+    f = x - (rounded - ROUNDER)
+    return _as_exponent(rounded) * (R0 + f * (R1 + f * (R2 + f * R3)))
 
 
 @inline

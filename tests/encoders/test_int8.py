@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -46,6 +47,20 @@ def test_it_is_the_default_is_close_and_has_its_own_cache_entries(kind, tmp_path
     assert min(F.cosine_similarity(found[key], exact[key]).min() for key in outputs) > 0.997
     shutil.rmtree(cache_folder())
     assert Encoder(name).encode_images(IMAGES[4:5])["features"].equal(found["features"][4:5])
+
+
+@pytest.mark.parametrize("backend", [pytest.param("int8", marks=needs_vnni), "int16"])
+def test_one_image_is_shared_among_the_cores_and_keeps_its_bits(backend, tmp_path, monkeypatch):
+    tower, parts = Encoder(wide(tmp_path), image_size=72).weights.load_tower(backend, CPU), []
+    tower.cpu_batch, submit = 1, ThreadPoolExecutor.submit
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
+    monkeypatch.setattr(ThreadPoolExecutor, "submit", lambda *given: parts.append(given[2]) or submit(*given))
+    among_others = [*tower.run_over(IMAGES, tower)][2]
+    assert parts == [*range(len(IMAGES))]
+    (alone,) = tower.run_over(IMAGES[2:3], tower)
+    assert slice(48, 86) in parts
+    assert alone.outputs["features"].equal(among_others.outputs["features"])
 
 
 @needs_vnni
