@@ -2,4 +2,4 @@
 model:
   encoder:
     class_path: cl_lightning.encoders.Encoder
-    init_args: {model: vit_small_patch14_dinov2.lvd142m, pretrained: null, image_size: 224, precision: auto, normalise: true}
+    init_args: {model: vit_small_patch14_dinov2.lvd142m, pretrained: null, image_size: 224, precision: auto, normalise: true, merge_from: null}

@@ -2,4 +2,4 @@
 model:
   encoder:
     class_path: cl_lightning.encoders.Encoder
-    init_args: {model: vit_base_patch16_224.augreg_in21k, pretrained: null, image_size: null, precision: auto, normalise: true}
+    init_args: {model: vit_base_patch16_224.augreg_in21k, pretrained: null, image_size: null, precision: auto, normalise: true, merge_from: null}

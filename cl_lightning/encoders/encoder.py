@@ -28,6 +28,7 @@ from cl_lightning.utils.errors import InputError, blame
 
 CPU = torch.device("cpu")
 DRAFT_MARGIN = 1.5  # times the input's side, which a reduced JPEG keeps at least
+SETTINGS = ("model", "pretrained", "image_size", "normalise", "merge_from")  # that stored features must share
 VERSION = 2  # of the encoding. Version 1 has no int8 under `auto`, and decodes every image at its full size.
 
 
@@ -43,6 +44,8 @@ class Encoder:
             results on ImageNet-21k's weights have that.
         precision: With `auto`, the fastest that the hardware has, which is `int8` where a check of the model passes.
             `16-bit` is the fastest apart from that. See docs/encoder.md.
+        merge_from: Halve a ViT's patch tokens in this block, counted from 1, and in every second one after it. An
+            earlier block is faster and less accurate. With null, no tokens are merged.
     """
 
     def __init__(
@@ -52,9 +55,10 @@ class Encoder:
         image_size: PositiveInt | None = None,
         precision: Literal["auto", "int8", "16-bit", "float32"] = "auto",
         normalise: bool = True,
+        merge_from: PositiveInt | None = None,
     ) -> None:
         self._given = Weights(model, pretrained or None, image_size and int(image_size), normalise)
-        self.precision = precision
+        self.precision, self.merge_from = precision, merge_from and int(merge_from)
         self.framing: Framing = "crop"  # which the data or a stored model sets
         self.version = VERSION  # a stored model keeps its own
         self._sha256: str | None = None
@@ -89,7 +93,8 @@ class Encoder:
     @property
     def names(self) -> dict[str, str]:
         """The names of the weights. They need no network, which finding a repository's family may."""
-        return (self._given if self._given.is_repository else self.weights).names
+        names = (self._given if self._given.is_repository else self.weights).names
+        return names | ({"merge_from": str(self.merge_from)} if self.merge_from else {})
 
     def backend(self, device: torch.device) -> Backend:
         if self.precision == "float32":
@@ -144,6 +149,12 @@ class Encoder:
             self._tower = self._load(backend, device)
         self._tower.framing = self.framing
         self._tower.draft = round(DRAFT_MARGIN * max(self._tower.preprocessing.size)) if self.version >= 2 else 0
+        if self.merge_from:
+            if not isinstance(self._tower, TunedViT):
+                raise InputError(f"Only a plain ViT can merge tokens, and {self} is none. Set merge_from to null.")
+            if self.merge_from >= self._tower.depth:
+                raise InputError(f"merge_from must be less than the {self._tower.depth} blocks of {self}.")
+            self._tower.merge_from = self.merge_from
         return self._tower
 
     def layers(self, device: torch.device) -> list[Layers]:
@@ -174,9 +185,7 @@ class Encoder:
 
     def _check_names(self, stored: FeatureOrigin) -> None:
         theirs, ours = stored.encoder, self.names
-        if keys := [
-            key for key in ("model", "pretrained", "image_size", "normalise") if theirs.get(key) != ours.get(key)
-        ]:
+        if keys := [key for key in SETTINGS if theirs.get(key) != ours.get(key)]:
             if any(" + " in names.get("model", "") for names in (theirs, ours)):
                 theirs_alone, ours_alone = ({key: names.get(key) for key in keys} for names in (theirs, ours))
                 raise InputError(
@@ -225,6 +234,7 @@ class Encoder:
         is_int8 = self.backend(ranks.device) == "int8"
         precision = f"int8 {packed.FORMAT_VERSION}" if is_int8 else "float32" if self.precision == "float32" else "auto"
         changes = ("" if self._given.normalise else " raw") + (f" reduced {DRAFT_MARGIN}" if self.version >= 2 else "")
+        changes += f" merged from {self.merge_from}" if self.merge_from else ""
         identity = self.weights.fingerprint + changes, precision, self.framing
         caches = {name: FeatureCache(*identity, name) for name in outputs}
         return feature_table(images, keys, caches, partial(self.tower, ranks.device), ranks, are_checked)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from cl_lightning.encoders.backends import Backend, dense, exact_backend
 from cl_lightning.encoders.blocks import Block, Int8Block, norm_arguments
+from cl_lightning.encoders.merging import Merged, merging_blocks
 from cl_lightning.encoders.tower import FEATURES, Preprocessing, Tokens, Tower
 from cl_lightning.tasks.samples import KINDS
 
@@ -34,6 +35,7 @@ class TunedViT(Tower):
     """Without a `pool`, the features are the class token after `norm`, and after `projection` if there is one."""
 
     packed: Packed | None = None  # what it was built from, where that is all and the cache does not have it yet
+    merge_from: int | None = None  # the first block that merges tokens, counted from 1
 
     def __init__(
         self,
@@ -80,16 +82,20 @@ class TunedViT(Tower):
         x = self._normed(x.add_(self.positions), "pre_norm").to(self.stream)
         ends_early = not self.pool and all(kind == "class" for n, kind in wanted.values() if n == last)
         found: dict[str, Tensor] = {}
+        merged, merging = Merged(len(self.prefix)), merging_blocks(self.merge_from, self.depth)
         for index, block in enumerate(self.blocks):
-            x = block.feed_forward(block.attend(x, ends_early and index == last, None))
-            found |= {name: self._read(kind, x) for name, (n, kind) in wanted.items() if n == index}
-        features = self.pool(x.float()) if self.pool else self._normed(x[:, 0].float(), "norm")
+            x = block.attend(x, ends_early and index == last, merged.bias)
+            if index in merging:
+                x, merged = merged.halved(x)
+            x = block.feed_forward(x)
+            found |= {name: self._read(kind, x, merged) for name, (n, kind) in wanted.items() if n == index}
+        features = self.pool(merged.restored(x).float()) if self.pool else self._normed(x[:, 0].float(), "norm")
         return found | {FEATURES: features if self.projection is None else features @ self.projection}
 
     def _normed(self, x: Tensor, name: str) -> Tensor:
         return F.layer_norm(x, *self.norms[name]) if name in self.norms else x
 
-    def _read(self, kind: str, x: Tensor) -> Tensor:
+    def _read(self, kind: str, x: Tensor, merged: Merged) -> Tensor:
         if kind == "class":
             return x[:, 0].clone()
-        return Tokens(x[:, len(self.prefix) :].unflatten(1, self.grid)).read(kind)
+        return Tokens(merged.restored(x)[:, len(self.prefix) :].unflatten(1, self.grid)).read(kind)

@@ -57,13 +57,15 @@ class Row:
         return ", ".join(f"{flag} {values['run']} (paper: {values['paper']})" for flag, values in differences.items())
 
 
-def _encoder_title(model: str, pretrained: str | None, image_size: str | None) -> str:
+def _encoder_title(model: str, pretrained: str | None, image_size: str | None, merge_from: str | None) -> str:
     """
-    >>> [_encoder_title("ViT-B-16", "openai", "null"), _encoder_title("local-dir:cnn", "", "64")]
-    ['ViT-B-16 (openai)', 'local-dir:cnn (its own weights) at 64 pixels']
+    >>> [_encoder_title("ViT-B-16", "openai", "null", "6"), _encoder_title("local-dir:cnn", "", "64", "")]
+    ['ViT-B-16 (openai) with tokens merged from block 6', 'local-dir:cnn (its own weights) at 64 pixels']
     """
     start = "from random weights" if pretrained == "none" else pretrained or "its own weights"
-    return f"{model} ({start})" + ("" if image_size in (None, "", "null") else f" at {image_size} pixels")
+    size = "" if image_size in (None, "", "null") else f" at {image_size} pixels"
+    merging = "" if merge_from in (None, "", "null") else f" with tokens merged from block {merge_from}"
+    return f"{model} ({start}){size}{merging}"
 
 
 @dataclass
@@ -83,7 +85,7 @@ class Group:
         protocol, weights = self.protocol, self.protocol.weights
         counted = [(len([*same]), size) for size, same in groupby(protocol.task_sizes)]
         sizes = " and ".join(f"{count} {'task' if count == 1 else 'tasks'} of {size}" for count, size in counted)
-        parts = (weights.get(key, "").split(" + ") for key in ("model", "pretrained", "image_size"))
+        parts = (weights.get(key, "").split(" + ") for key in ("model", "pretrained", "image_size", "merge_from"))
         encoder = " + ".join(starmap(_encoder_title, zip_longest(*parts)))
         images = f"{protocol.coverage.images:,} {protocol.scored_on} image"
         images += "" if protocol.coverage.images == 1 else "s"

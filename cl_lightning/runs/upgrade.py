@@ -20,7 +20,7 @@ MOVED = {"cl_lightning.clip.ClipEncoder": ENCODER, "ClipEncoder": ENCODER}
 ADDED: dict[str, Settings] = {
     "data": {"workers": None, "selection_share": None, "duplicates": None, "framing": None, "skip_unreadable": False},
     "cl_lightning.vim.VimModule": {"scan": None},
-    ENCODER: {"normalise": True},
+    ENCODER: {"normalise": True, "merge_from": None},
 }
 CLIP, VIM, FROZEN = "cl_lightning.clip.ClipModule", "cl_lightning.vim.VimModule", "cl_lightning.frozen.FrozenModule"
 DEEP_HEAD, DEEP_HEAD_MECHANISM = "cl_lightning.heads.DeepHead", ("cl_lightning.callbacks.DeepHead", "DeepHead")

@@ -20,7 +20,7 @@ from cl_lightning.utils.files import check_format, replacing
 
 FORMAT_VERSION = 1
 SPLITS = ("train", "test")
-ENCODER_KEYS = ("model", "pretrained", "image_size", "normalise", "framing", "sha256")
+ENCODER_KEYS = ("model", "pretrained", "image_size", "normalise", "merge_from", "framing", "sha256")
 KEY_BYTES = 32  # of an image's hash, by which `learn` and `test` know it in either form
 FAULTS = (OSError, SafetensorError, ValueError)
 BLOCK_NUMBERS = 2**20  # larger blocks would each get fresh memory from the system, which is slow
