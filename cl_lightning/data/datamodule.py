@@ -312,7 +312,7 @@ class TaskDataModule(LightningDataModule):
         rows = torch.arange(len(self._samples)).split([len(train), len(selection), len(scored)])
         self._parts = dict(zip(("train", "selection", "scored"), rows, strict=True))
         self._inputs = prepare(self._samples)
-        self._task_images: dict[tuple[int, bool], Subset] = {}
+        self._task_images: dict[tuple[int, str], Subset] = {}
 
     @property
     def _module(self) -> TaskModule:
@@ -329,17 +329,22 @@ class TaskDataModule(LightningDataModule):
     def task_labels(self, task: int) -> list[int]:
         return self.train.labels.unique().tolist() if self.known else [*self.scenario.labels(task)]
 
-    def current(self, part: Literal["train", "selection", "scored"]) -> tuple[Inputs, Tensor, Tensor]:
-        """Return the inputs, labels and scenes of the current task's images in a split, or of all that are scored."""
+    def current(self, part: Literal["train", "scored"]) -> tuple[Inputs, Tensor, Tensor]:
+        """Return the inputs, labels and scenes of the current task's training images, or of all that are scored."""
         labels = range(len(self.scenario.classes)) if part == "scored" else self._taught_in(self._module.task)
         rows = self._rows(part, labels)
         return _only(self._inputs, rows), self._samples.labels[rows], self._samples.scenes[rows]
 
     def task_images(self, held_out: bool = False) -> Subset:
-        if (key := (self._module.task, held_out)) not in self._task_images:
-            inputs, labels, _ = self.current("selection" if held_out else "train")
-            self._task_images = {key: Subset(inputs, torch.arange(len(labels)), labels)}
-        return self._task_images[key]
+        return self._images_of(self._module.task, "selection" if held_out else "train")
+
+    def _images_of(self, task: int, part: str) -> Subset:
+        if (task, part) not in self._task_images:
+            self._task_images = {key: images for key, images in self._task_images.items() if key[0] == task}
+            rows = self._rows(part, self._taught_in(task))
+            inputs, labels = _only(self._inputs, rows), self._samples.labels[rows]
+            self._task_images[task, part] = Subset(inputs, torch.arange(len(rows)), labels)
+        return self._task_images[task, part]
 
     def task_data(self) -> TaskData:
         settings = self.origin, self.framing, self.batch_size, self.selection_share
@@ -350,11 +355,14 @@ class TaskDataModule(LightningDataModule):
         return self._module.schedule.task_of(loop.epoch_index(self._module.trainer))
 
     def train_dataloader(self) -> Iterable[Batch]:
-        rows = self._rows("train", self._taught_in(self._coming_task()))
+        task = self._coming_task()
+        inputs, rows, labels = self._inputs, self._rows("train", self._taught_in(task)), self._samples.labels
+        if hasattr(inputs, "subset"):  # which is quicker to read in a shuffled order
+            inputs, rows, labels = self._images_of(task, "train")
         if not self._module.automatic_optimization:  # a closed-form head takes one step, and needs no batch
             rows = rows[:0]
         rows = rows[torch.randperm(len(rows), generator=self._module.generator("shuffle"))]
-        return self._batches(self._module.augmented(self._inputs), rows, self.batch_size)
+        return loader(self._module.trainer, self._module.augmented(inputs), labels, rows, self.batch_size, self.workers)
 
     def val_dataloader(self) -> Iterable[Batch]:
         return self._scoring(self.scenario.labels(self._coming_task()).stop)
@@ -364,10 +372,8 @@ class TaskDataModule(LightningDataModule):
 
     def _scoring(self, classes: int) -> Iterable[Batch]:
         size = FEATURES_BATCH if isinstance(self._inputs, Tensor) else self.batch_size
-        return self._batches(self._inputs, self._rows("scored", range(classes)), size)
+        rows = self._rows("scored", range(classes))
+        return loader(self._module.trainer, self._inputs, self._samples.labels, rows, size, self.workers)
 
     def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
         return Batch(batch.inputs.to(device), batch.labels.to(device), batch.share)  # quicker than the generic walk
-
-    def _batches(self, inputs: Inputs, rows: Tensor, size: int) -> Iterable[Batch]:
-        return loader(self._module.trainer, inputs, self._samples.labels, rows, size, self.workers)

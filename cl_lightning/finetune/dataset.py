@@ -8,6 +8,7 @@ from PIL import Image
 from torch import Tensor
 
 from cl_lightning.data.checking import check_each
+from cl_lightning.data.spool import spooled
 from cl_lightning.finetune.augmentation import Transform
 from cl_lightning.tasks.distributed import ALONE, Ranks
 from cl_lightning.tasks.samples import DECODING_FAULTS, ImageRef
@@ -31,9 +32,9 @@ class ImageDataset:
         return [self.origins[row] for row in rows] if self.origins else rows
 
     def subset(self, rows: Tensor) -> "ImageDataset":
-        """Return a dataset of these rows alone, numbered from 0. Each image is augmented as it is here."""
+        """Return these rows alone, numbered from 0 and quick to read in any order. Each is augmented as it is here."""
         numbers = rows.tolist()
-        return replace(self, images=[self.images[row] for row in numbers], origins=self._origins(numbers))
+        return replace(self, images=spooled([self.images[row] for row in numbers]), origins=self._origins(numbers))
 
     def open(self, row: int) -> Image.Image:
         image = self.images[row]

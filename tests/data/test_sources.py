@@ -1,6 +1,8 @@
+import gc
 import json
 import pickle
 import shutil
+import tempfile
 from io import BytesIO
 
 import numpy as np
@@ -13,6 +15,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torchvision.datasets import CIFAR100, cifar
 
+import cl_lightning
 from cl_lightning.data import TaskDataModule
 from cl_lightning.data.classes import Benchmark
 from cl_lightning.data.sources.roots import read_source
@@ -153,10 +156,10 @@ def test_cifar_100_is_downloaded_by_torchvision_or_read_where_it_lies(tmp_path, 
         assert np.array_equal(data.train.items[87].open(), pixels[87].reshape(3, 32, 32).transpose(1, 2, 0))
 
 
-def write_parquet(path, labels, names=None, column="label"):
+def write_parquet(path, labels, names=None, column="label", size=(48, 40)):
     contents = []
     for row in range(len(labels)):
-        toys.photograph(row).save(buffer := BytesIO(), "PNG")
+        toys.photograph(row, size).save(buffer := BytesIO(), "PNG")
         contents.append({"bytes": buffer.getvalue(), "path": None})
     info = json.dumps({"info": {"features": {column: {"names": names}}}})
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -174,6 +177,36 @@ def test_parquet_with_shards_row_groups_and_an_unlabelled_test_split(tmp_path):
     assert data.scenario.classes == ("dog", "cat")
     assert (data.train.labels.tolist(), data.scored.labels.tolist()) == ([1, 0, 0, 1], [1, 0])
     assert np.array_equal(data.train.items[2].open(), toys.photograph(2))
+
+
+@pytest.mark.parametrize(("workers", "is_forked"), [(0, True), (1, True), (1, False)])
+def test_shuffled_epochs_do_not_read_row_groups_again_and_leave_no_file(workers, is_forked, tmp_path, monkeypatch):
+    """Forty groups are more than stay in memory. The images are too large to be kept decoded."""
+    write_parquet(tmp_path / "data/train.parquet", ["a", "b"] * 40, size=(60, 50))
+    write_parquet(tmp_path / "data/test.parquet", ["a", "b"], size=(60, 50))
+    (temporary := tmp_path / "temporary").mkdir()
+    read, log = pq.ParquetFile.read_row_group, tmp_path / "reads"
+
+    def logged(file, index, **options):
+        with log.open("a") as lines:
+            print(index, file=lines)
+        return read(file, index, **options)
+
+    def fit(name):
+        flags = f"--data.root={tmp_path / 'data'} --data.benchmark=null --data.duplicates=keep --data.workers={workers}"
+        cl_lightning.fit("vim_digits", run_dir=name, flags=f"{flags} --model.epochs=2 --model.depth=1 --model.width=8")
+        return torch.load(f"{name}/last.ckpt")["state_dict"]
+
+    monkeypatch.setattr(pq.ParquetFile, "read_row_group", logged)
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+    if not is_forked:
+        monkeypatch.setattr("cl_lightning.data.spool.can_fork", lambda: False)
+    weights = fit("spooled")
+    assert log.read_text().split().count("7") == 3  # to hash its images, to check them, and for the task
+    gc.collect()
+    assert not [*temporary.glob("cl-lightning-*")]
+    monkeypatch.setattr("cl_lightning.finetune.dataset.spooled", list)
+    torch.testing.assert_close(fit("direct"), weights, atol=0, rtol=0)
 
 
 def test_hugging_faces_cifar_100_has_a_crab(tmp_path):
