@@ -1,5 +1,6 @@
 """References to images, and their decoding."""
 
+import os
 import threading
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile, PngImagePlugin
 
 from cl_lightning.data.pixels import on_ground, to_eight_bits, to_srgb
-from cl_lightning.tasks.samples import DECODING_FAULTS
+from cl_lightning.tasks.samples import DECODING_FAULTS, OnDisk
 
 # By Pillow's names. Its other formats hold no photographs, and EPS would run Ghostscript.
 FORMATS = ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF"]
@@ -133,7 +134,7 @@ def pixel_content(picture: Image.Image) -> bytes:
 
 
 @dataclass(frozen=True, slots=True)
-class FileImage:
+class FileImage(OnDisk):
     path: str
 
     def __str__(self) -> str:
@@ -141,6 +142,9 @@ class FileImage:
 
     def content(self) -> bytes:
         return Path(self.path).read_bytes()
+
+    def status(self) -> os.stat_result:
+        return os.stat(self.path)
 
     def open(self, draft: int = 0) -> Image.Image:
         return decode(self.content(), draft)

@@ -1,7 +1,9 @@
 """What a data source hands to a backbone."""
 
 import hashlib
+import os
 import struct
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,6 +19,7 @@ from cl_lightning.tasks.distributed import ALONE, Ranks
 DECODING_FAULTS = (OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error, DecompressionBombError)
 Framing = Literal["whole", "crop"]  # the latter is each network's own centre crop
 UNREADABLE = b""  # in place of a content key
+CLOCK_TICK = 2  # seconds, on the coarsest file system. A file that is younger could change again and keep its times.
 
 
 class ImageRef(Protocol):
@@ -29,9 +32,32 @@ class ImageRef(Protocol):
         """Decode it, to upright RGB. Where that is quicker, it may be reduced until a side is `draft` pixels."""
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class OnDisk:
+    """An `ImageRef` in a file. It is hashed again only if the file's place, size or times have changed."""
+
+    _hashed: tuple[int, bytes] | None = field(default=None, init=False, compare=False, repr=False)
+
+    def content(self) -> bytes:
+        raise NotImplementedError
+
+    def status(self) -> os.stat_result:
+        raise NotImplementedError
+
+    def key(self) -> bytes:
+        status = self.status()
+        stamp = hash((status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+        if self._hashed and self._hashed[0] == stamp:
+            return self._hashed[1]
+        is_settled = time.time() - max(status.st_mtime, status.st_ctime) > CLOCK_TICK
+        key = hashlib.sha256(self.content()).digest()
+        object.__setattr__(self, "_hashed", (stamp, key) if is_settled else None)
+        return key
+
+
 def content_key(image: ImageRef) -> bytes:
     try:
-        return hashlib.sha256(image.content()).digest()
+        return image.key() if isinstance(image, OnDisk) else hashlib.sha256(image.content()).digest()
     except OSError:
         return UNREADABLE
 

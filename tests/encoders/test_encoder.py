@@ -1,4 +1,5 @@
 import contextlib
+import hashlib
 import shutil
 import sqlite3
 from pathlib import Path
@@ -114,7 +115,17 @@ def test_a_damaged_entry_is_encoded_again(toy_clip, images, encoded):
     assert encoded() == 1
 
 
-def test_an_image_that_changes_after_it_is_hashed_is_not_cached(toy_clip, images, monkeypatch):
+def test_a_run_hashes_each_settled_file_once(toy_clip, monkeypatch):
+    photos, hashed, sha256 = toys.write_images(Path("photos"), "ab", 5), [], hashlib.sha256
+    monkeypatch.setattr("cl_lightning.tasks.samples.CLOCK_TICK", 0)
+    monkeypatch.setattr(hashlib, "sha256", lambda content=b"": hashed.append(content) or sha256(content))
+    toys.fit_folder(photos, "run", toy_clip)
+    assert [hashed.count(path.read_bytes()) for path in photos.glob("*/*")] == [1] * 10
+
+
+@pytest.mark.parametrize("tick", [0, 2])
+def test_an_image_that_changes_after_it_is_hashed_is_not_cached(tick, toy_clip, images, monkeypatch):
+    monkeypatch.setattr("cl_lightning.tasks.samples.CLOCK_TICK", tick)
     expected, content = features(toy_clip, images[:1], precision="float32"), images[0].content()
     with monkeypatch.context() as patch:
         patch.setenv("CL_LIGHTNING_CACHE", "cold")

@@ -1,6 +1,7 @@
 """Parquet files in the Hugging Face image layout: `train-*.parquet`, with an image column and a label column."""
 
 import json
+import os
 import threading
 from dataclasses import dataclass
 from functools import lru_cache
@@ -15,7 +16,7 @@ from PIL import Image
 from cl_lightning.data.classes import Benchmark
 from cl_lightning.data.images import decode
 from cl_lightning.data.sources.source import TEST_NAMES, Source, canonical, numbered, split_named_in
-from cl_lightning.tasks.samples import Samples
+from cl_lightning.tasks.samples import OnDisk, Samples
 from cl_lightning.utils.errors import InputError, blame, some
 
 LABEL_COLUMNS = ("label", "fine_label", "labels")
@@ -36,7 +37,7 @@ def _contents(group: RowGroup) -> pa.Array:
 
 
 @dataclass(frozen=True, slots=True)
-class ParquetImage:
+class ParquetImage(OnDisk):
     group: RowGroup
     row: int
 
@@ -46,6 +47,9 @@ class ParquetImage:
     def content(self) -> bytes:
         with _reading:
             return _contents(self.group)[self.row].as_py() or b""
+
+    def status(self) -> os.stat_result:
+        return self.group.path.stat()
 
     def open(self, draft: int = 0) -> Image.Image:
         return decode(self.content(), draft)
