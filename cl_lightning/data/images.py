@@ -144,7 +144,7 @@ class FileImage(OnDisk):
         return Path(self.path).read_bytes()
 
     def status(self) -> os.stat_result:
-        return os.stat(self.path)
+        return Path(self.path).stat()
 
     def open(self, draft: int = 0) -> Image.Image:
         return decode(self.content(), draft)

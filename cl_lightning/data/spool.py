@@ -8,6 +8,7 @@ import tempfile
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeVar
 
 from PIL.Image import Image
@@ -25,14 +26,15 @@ class Spool:
     """An empty file at `path`, which lasts as long as this object does in the process that made it."""
 
     def __init__(self) -> None:
-        descriptor, self.path = tempfile.mkstemp(prefix="cl-lightning-")
+        descriptor, name = tempfile.mkstemp(prefix="cl-lightning-")
+        self.path = Path(name)
         if can_fork():  # workers inherit the descriptor, so the file needs no name, and a kill leaves nothing behind
-            os.remove(self.path)
-            self.path = f"/proc/self/fd/{descriptor}"
+            self.path.unlink()
+            self.path = Path(f"/proc/self/fd/{descriptor}")
             weakref.finalize(self, os.close, descriptor)
         else:
             os.close(descriptor)
-            weakref.finalize(self, os.remove, self.path)
+            weakref.finalize(self, self.path.unlink, missing_ok=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +48,7 @@ class SpooledImage:
         return str(self.original)
 
     def content(self) -> bytes:
-        with open(self.spool.path, "rb") as file:
+        with self.spool.path.open("rb") as file:
             file.seek(self.start)
             return file.read(self.size)
 
@@ -60,7 +62,7 @@ def spooled(images: Sequence[Other]) -> list[Other | SpooledImage]:
     if not (rows := {row: image for row, image in enumerate(images) if isinstance(image, ParquetImage)}):
         return found
     what = "cannot copy a task's Parquet images to a temporary file, in the folder that TMPDIR sets"
-    with blame(what, OSError), open((spool := Spool()).path, "wb") as file:
+    with blame(what, OSError), (spool := Spool()).path.open("wb") as file:
         for row, image in sorted(rows.items(), key=lambda pair: (str(pair[1].group.path), pair[1].group.index)):
             with blame(f"cannot read {image} any more", *DECODING_FAULTS):
                 content = image.content()
