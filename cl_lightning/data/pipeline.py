@@ -60,11 +60,14 @@ class DecodedBatches(Dataset[Decoded]):
     def __len__(self) -> int:
         return math.ceil(len(self.images) / self.size)
 
+    def rows(self, index: int) -> range:
+        return range(len(self.images))[index * self.size : (index + 1) * self.size]
+
     def __getitem__(self, index: int) -> Decoded:
         rows, pictures, faults = [], [], []
         ways = self.resize if isinstance(self.resize, tuple) else (self.resize,)
         drafts = self.drafts or (0,) * len(ways)
-        for row in range(len(self.images))[index * self.size : (index + 1) * self.size]:
+        for row in self.rows(index):
             try:
                 opened = _opened(self.images[row], drafts)
                 pictures.append([np.asarray(resize(opened[x])) for resize, x in zip(ways, drafts, strict=True)])
@@ -79,6 +82,7 @@ class DecodedBatches(Dataset[Decoded]):
 
 
 Network = Callable[[Any], dict[str, Tensor]]  # from 8-bit `Pixels` (images, 3, height, width) to named outputs
+Shortcut = Callable[[Sequence[ImageRef]], dict[str, Tensor] | None]  # to a batch's outputs, without decoding it
 
 
 def _channels_first(pixels: Pixels) -> Pixels:
@@ -108,7 +112,9 @@ def _in_threads(
         pool.shutdown(cancel_futures=True)
 
 
-def on_each_core(network: Network, batches: DecodedBatches) -> Generator[Encoded, None, None]:
+def on_each_core(
+    network: Network, batches: DecodedBatches, shortcut: Shortcut | None = None
+) -> Generator[Encoded, None, None]:
     """Each core decodes and encodes batches of its own, which beats sharing every matrix product.
 
     With fewer batches than cores, the integer back ends share a batch's tokens among the rest.
@@ -117,6 +123,9 @@ def on_each_core(network: Network, batches: DecodedBatches) -> Generator[Encoded
     pool = ThreadPoolExecutor(cores, initializer=torch.set_num_threads, initargs=(1,))
 
     def work(index: int) -> Encoded:
+        rows = batches.rows(index)
+        if shortcut and (outputs := shortcut([batches.images[row] for row in rows])):
+            return Encoded([*rows], outputs, [])
         with lending(pool, max(1, cores // len(batches))):
             return _encode(network, batches[index])
 

@@ -1,14 +1,15 @@
 """Several encoders side by side."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from cl_lightning.data.pipeline import Encoded, Network, Resize
+from cl_lightning.data.cache import FeatureCache
+from cl_lightning.data.pipeline import Resize
 from cl_lightning.encoders.encoder import Encoder
 from cl_lightning.encoders.table import columns
-from cl_lightning.encoders.tower import Tower, run_batches
+from cl_lightning.encoders.tower import Tower
 from cl_lightning.encoders.weights import joint_hash
 from cl_lightning.tasks.distributed import Ranks
 from cl_lightning.tasks.samples import Framing, ImageRef, Layers
@@ -44,9 +45,6 @@ class Towers:
     def resize(self) -> tuple[Resize, ...]:
         return tuple(part.resize for part in self.parts)
 
-    def run_over(self, images: Sequence[ImageRef], network: Network) -> Generator[Encoded, None, None]:
-        return run_batches(network, images, self.resize, self.parts)
-
     def run(self, pixels: Sequence[Tensor], outputs: Sequence[str]) -> dict[str, Tensor]:
         return {
             _prefix(index) + name: values
@@ -54,7 +52,7 @@ class Towers:
             for name, values in self.parts[index].run(pixels[index], names).items()
         }
 
-    __call__ = Tower.__call__
+    __call__, run_over = Tower.__call__, Tower.run_over
 
 
 class Concatenation(Encoder):
@@ -125,6 +123,13 @@ class Concatenation(Encoder):
 
     def encode_texts(self, texts: Sequence[str]) -> Tensor:
         return self.parts[0].encode_texts(texts)
+
+    def caches(self, outputs: Sequence[str], device: torch.device) -> dict[str, FeatureCache]:
+        return {
+            _prefix(index) + name: cache
+            for index, names in _by_part(outputs, len(self.parts))
+            for name, cache in self.parts[index].caches(names, device).items()
+        }
 
     def table(
         self,

@@ -220,6 +220,15 @@ class Encoder:
         table, widths = self.table(images, content_keys(images), outputs, Ranks(device=device))
         return {name: part.contiguous() for name, part in columns(table, widths).items()}
 
+    def caches(self, outputs: Sequence[str], device: torch.device) -> dict[str, FeatureCache]:
+        # The 16-bit back ends are so close that they share their entries.
+        is_int8 = self.backend(device) == "int8"
+        precision = f"int8 {packed.FORMAT_VERSION}" if is_int8 else "float32" if self.precision == "float32" else "auto"
+        changes = ("" if self._given.normalise else " raw") + (f" reduced {DRAFT_MARGIN}" if self.version >= 2 else "")
+        changes += f" merged from {self.merge_from}" if self.merge_from else ""
+        fingerprint = (self._tower and self._tower.fingerprint) or self.weights.fingerprint
+        return {name: FeatureCache(fingerprint + changes, precision, self.framing, name) for name in outputs}
+
     def table(
         self,
         images: Sequence[ImageRef],
@@ -230,11 +239,5 @@ class Encoder:
     ) -> tuple[Tensor, dict[str, int]]:
         """Return the outputs side by side, and their widths. Each rank reads or encodes its share of the rows."""
         ranks.demand_same("weights of the encoder", self.weights.fingerprint)
-        # The 16-bit back ends are so close that they share their entries.
-        is_int8 = self.backend(ranks.device) == "int8"
-        precision = f"int8 {packed.FORMAT_VERSION}" if is_int8 else "float32" if self.precision == "float32" else "auto"
-        changes = ("" if self._given.normalise else " raw") + (f" reduced {DRAFT_MARGIN}" if self.version >= 2 else "")
-        changes += f" merged from {self.merge_from}" if self.merge_from else ""
-        identity = self.weights.fingerprint + changes, precision, self.framing
-        caches = {name: FeatureCache(*identity, name) for name in outputs}
+        caches = self.caches(outputs, ranks.device)
         return feature_table(images, keys, caches, partial(self.tower, ranks.device), ranks, are_checked)

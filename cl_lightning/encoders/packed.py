@@ -54,7 +54,9 @@ class PackedCache:
             if is_current and metadata["crc"] == _checksum(tensors, metadata["settings"]):
                 settings, (size, mean, std, description) = json.loads(metadata["settings"])
                 preprocessing = _with_own_crop(Preprocessing(tuple(size), mean, std, Image.Image.copy, description))
-                return TunedViT(Packed(tensors, *settings), preprocessing, torch.device("cpu"))
+                tower = TunedViT(Packed(tensors, *settings), preprocessing, torch.device("cpu"))
+                tower.fingerprint = metadata["fingerprint"]
+                return tower
         return None
 
     def write(self, packed: Packed, preprocessing: Preprocessing, fingerprint: str) -> None:

@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from tqdm import tqdm
 
 from cl_lightning.data.cache import FeatureCache
 from cl_lightning.data.checking import check_each, refuse_unreadable
+from cl_lightning.data.images import BytesImage, FileImage
 from cl_lightning.data.pipeline import Encoded
 from cl_lightning.encoders.tower import Tower
 from cl_lightning.tasks.distributed import Ranks
@@ -43,6 +45,21 @@ class _Unchanged:
 
 def columns(table: Tensor, widths: dict[str, int]) -> dict[str, Tensor]:
     return dict(zip(widths, table.split(list(widths.values()), dim=1), strict=True))
+
+
+def cached_outputs(images: Sequence[ImageRef], caches: dict[str, FeatureCache]) -> dict[str, Tensor] | None:
+    """Return the outputs if all are cached. Pixels in memory are slow to hash, and a pipe can be read only once."""
+    with suppress(OSError, InputError, KeyError):  # a cache that cannot be read, or an image that is not in it
+        if not all(isinstance(x, BytesImage) or (isinstance(x, FileImage) and Path(x.path).is_file()) for x in images):
+            return None
+        if not all(cache.path.exists() for cache in caches.values()):  # reading would create it
+            return None
+        keys, outputs = [content_key(image) for image in images], {}
+        for name, cache in caches.items():
+            vectors = dict(cache.read(keys))
+            outputs[name] = torch.from_numpy(np.stack([vectors[key] for key in keys]))
+        return outputs
+    return None
 
 
 def _encode(tower: Tower, images: Sequence[_Unchanged], caches: dict[str, FeatureCache]) -> Iterator[Encoded]:

@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from cl_lightning.data.framing import MOST_STRETCH, PADDING, whole
-from cl_lightning.data.pipeline import DecodedBatches, Encoded, Network, Resize, in_turn, on_each_core
+from cl_lightning.data.pipeline import DecodedBatches, Encoded, Network, Resize, Shortcut, in_turn, on_each_core
 from cl_lightning.encoders.backends import HALF_TYPES, Backend, exact_backend
 from cl_lightning.tasks.samples import Framing, ImageRef
 from cl_lightning.utils.errors import InputError
@@ -50,11 +50,16 @@ class Tokens(NamedTuple):
 
 
 def run_batches(
-    network: Network, images: Sequence[ImageRef], resize: Resize | tuple[Resize, ...], parts: Sequence["Tower"]
+    network: Network,
+    images: Sequence[ImageRef],
+    resize: Resize | tuple[Resize, ...],
+    parts: Sequence["Tower"],
+    shortcut: Shortcut | None,
 ) -> Generator[Encoded, None, None]:
     device, drafts = parts[0].device, tuple(part.draft for part in parts)
     if device.type == "cpu":
-        return on_each_core(network, DecodedBatches(images, min(part.cpu_batch for part in parts), resize, drafts))
+        batches = DecodedBatches(images, min(part.cpu_batch for part in parts), resize, drafts)
+        return on_each_core(network, batches, shortcut)
     return in_turn(network, DecodedBatches(images, ACCELERATOR_BATCH, resize, drafts), device)
 
 
@@ -67,6 +72,7 @@ class Tower:
     depth = 0  # of the blocks or stages whose tokens it can return
     kinds: tuple[str, ...] = ()
     cpu_batch = 4
+    fingerprint: str | None = None  # of its weights, where it was built without their library
     draft = 0  # the side to which a large JPEG may be reduced as it is decoded
 
     def __init__(
@@ -120,9 +126,14 @@ class Tower:
         stretch = {"resize_mode": "whole", "most_stretch": MOST_STRETCH, "padding": PADDING}
         return {"size": crop["size"], "interpolation": "bicubic"} | stretch
 
-    def run_over(self, images: Sequence[ImageRef], network: Network) -> Generator[Encoded, None, None]:
-        """Yield, in order, what `network` makes of the images: this tower, or something on top of it."""
-        return run_batches(network, images, self.resize, self.parts)
+    def run_over(
+        self, images: Sequence[ImageRef], network: Network, shortcut: Shortcut | None = None
+    ) -> Generator[Encoded, None, None]:
+        """Yield, in order, what `network` makes of the images: this tower, or something on top of it.
+
+        A CPU tries the `shortcut` first. An accelerator encodes an image about as soon as it could look it up.
+        """
+        return run_batches(network, images, self.resize, self.parts, shortcut)
 
     @torch.inference_mode()
     def __call__(self, pixels: Tensor, outputs: Sequence[str] = (FEATURES,)) -> dict[str, Tensor]:

@@ -4,11 +4,13 @@ from collections.abc import Generator, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cl_lightning.data.framing import framing_of
 from cl_lightning.data.pipeline import PROBABILITIES, Encoded
 from cl_lightning.encoders.settings import restore as restore_encoder
+from cl_lightning.encoders.table import cached_outputs
 from cl_lightning.heads import Head
 from cl_lightning.tasks.samples import ImageRef
 from cl_lightning.utils.classes import find_class
@@ -53,11 +55,22 @@ class FrozenClassifier:
             encoder.expect(sha256)
         encoder.framing, encoder.version = framing_of(description), description.get("encoding_version", 1)
         self.tower, self.classes = encoder.tower(device), len(description["classes"])
+        self.caches = encoder.caches(self.outputs, device)
 
     def probabilities(self, pixels: Any) -> Tensor:
-        found = self.tower.run(pixels, self.outputs)
+        return self._classify(self.tower.run(pixels, self.outputs))
+
+    def _classify(self, found: dict[str, Tensor]) -> Tensor:
         logits = self.head(torch.cat([found[name].float().flatten(1) for name in self.outputs], dim=1))
         return logits[:, : self.classes].softmax(1)
 
+    @torch.no_grad()
+    def _from_cache(self, images: Sequence[ImageRef]) -> dict[str, Tensor] | None:
+        """The head gets as many rows as a batch always has, so that the result is the same to the last bit."""
+        if not (found := cached_outputs(images, self.caches)):
+            return None
+        padding = (0, 0, 0, min(part.cpu_batch for part in self.tower.parts) - len(images))
+        return {PROBABILITIES: self._classify({name: F.pad(x, padding) for name, x in found.items()})[: len(images)]}
+
     def run_over(self, images: Sequence[ImageRef]) -> Generator[Encoded, None, None]:
-        return self.tower.run_over(images, lambda pixels: {PROBABILITIES: self.probabilities(pixels)})
+        return self.tower.run_over(images, lambda pixels: {PROBABILITIES: self.probabilities(pixels)}, self._from_cache)

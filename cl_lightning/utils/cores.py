@@ -7,22 +7,9 @@ from concurrent.futures import Executor
 from contextlib import contextmanager
 from typing import TypeVar
 
-import torch
-
 Result = TypeVar("Result")
 ROWS = 24  # a core gets a multiple of this many, which fills whole tiles of the kernels
 _spare = threading.local()
-
-
-@contextmanager
-def one_thread() -> Iterator[int]:
-    """Keep PyTorch to one thread, and yield how many it had. Its sums depend on their number, in the last bits."""
-    cores = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield cores
-    finally:
-        torch.set_num_threads(cores)
 
 
 @contextmanager
