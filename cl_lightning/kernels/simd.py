@@ -3,6 +3,7 @@
 Loops that are left to the auto-vectoriser are a third slower, since they keep in memory what could stay in registers.
 """
 
+import ctypes
 import inspect
 import math
 import operator
@@ -50,8 +51,12 @@ serial = partial(kernel, nogil=True, _nrt=False)
 
 
 def aligned(*shape: int, is_zero: bool = False) -> np.ndarray:
-    """Return floats that start at a cache line, as NumPy's need not. A vector across two lines takes twice as long."""
-    return (torch.zeros if is_zero else torch.empty)(shape, dtype=torch.float32).numpy()
+    """Return floats that start at a cache line, as NumPy's need not. A vector across two lines takes twice as long.
+
+    PyTorch's would do, but it lets go of the interpreter's lock for each, and then has to queue for it.
+    """
+    memory = (np.zeros if is_zero else np.empty)(math.prod(shape) + LANES, np.float32)
+    return np.ndarray(shape, np.float32, memory, -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % (4 * LANES))
 
 
 class Lanes(types.Type):
