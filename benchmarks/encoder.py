@@ -69,7 +69,12 @@ def best_runtimes(visual, files) -> dict:
 
 
 def from_files(
-    encoder: Encoder, paths: list[Path], device: torch.device, rounds: int, runtimes: bool = False
+    encoder: Encoder,
+    paths: list[Path],
+    device: torch.device,
+    rounds: int,
+    runtimes: bool = False,
+    others: dict | None = None,
 ) -> tuple[int, list[list]]:
     """Return the library's best batch size, and each contender's name, images a second, speed-up and two cosines."""
     visual, tower, theirs = stock_network(encoder).to(device), encoder.tower(device), library(encoder)
@@ -95,6 +100,7 @@ def from_files(
     if tower.backend == "int8":
         exact_tower = encoder.weights.load_tower(exact_backend(device), device)
         contenders[f"cl-lightning, {exact_tower.backend}"] = partial(tuned, exact_tower)
+    contenders |= {name: partial(tuned, other.tower(device)) for name, other in (others or {}).items()}
     contenders |= best_runtimes(visual, files) if runtimes else {}
     if not has_half:  # no hardware for bfloat16, so float32 is what the library's users run
         contenders[f"{theirs}, float32"] = partial(stock, visual, batches, device)
@@ -131,13 +137,22 @@ def main(
     image_size: int | None = None,
     rounds: int = 3,
     runtimes: bool = False,
+    merging: tuple[tuple[int, int], ...] = (),
 ):
-    """Print images a second, and the cosine to the model's own library in float32."""
+    """Print images a second, and the cosine to the model's own library in float32.
+
+    Args:
+        merging: Further contenders, as pairs of `image_size` and `merge_from`, such as '[[224, 8]]'.
+    """
     device, encoder = torch.device(device), Encoder(model, pretrained, image_size)
     theirs = library(encoder)
     found = sorted(path for path in folder.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg", ".png"))
     paths = found[:: max(len(found) // images, 1)][:images]
-    batch, rows = from_files(encoder, paths, device, rounds, runtimes)
+    others = {
+        f"cl-lightning, {size} pixels, merged from {first}": Encoder(model, pretrained, size, merge_from=first)
+        for size, first in merging
+    }
+    batch, rows = from_files(encoder, paths, device, rounds, runtimes, others)
     release = version("timm" if theirs == "timm" else "open_clip_torch")
     print(f"{hardware(device)}, {theirs} {release} at batch {batch}, {len(paths)} images")
     peer = f"{theirs}, bf16 autocast" if exact_backend(device) in HALF_TYPES else f"{theirs}, float32"
