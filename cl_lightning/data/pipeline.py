@@ -82,7 +82,7 @@ class DecodedBatches(Dataset[Decoded]):
 
 
 Network = Callable[[Any], dict[str, Tensor]]  # from 8-bit `Pixels` (images, 3, height, width) to named outputs
-Shortcut = Callable[[Sequence[ImageRef]], dict[str, Tensor] | None]  # to a batch's outputs, without decoding it
+Shortcut = Callable[[ImageRef], dict[str, Tensor] | None]  # to an image's outputs, without decoding it
 
 
 def _channels_first(pixels: Pixels) -> Pixels:
@@ -95,6 +95,11 @@ def _channels_first(pixels: Pixels) -> Pixels:
 def _encode(network: Network, batch: Decoded) -> Encoded:
     found = network(_channels_first(batch.pixels)) if batch.rows else {}
     return Encoded(batch.rows, {name: x[: len(batch.rows)].flatten(1) for name, x in found.items()}, batch.faults)
+
+
+def _from_rows(outputs: dict[int, dict[str, Tensor]], faults: list[str]) -> Encoded:
+    rows = sorted(outputs)
+    return Encoded(rows, {name: torch.stack([outputs[row][name] for row in rows]) for name in outputs[rows[0]]}, faults)
 
 
 def _in_threads(
@@ -124,10 +129,16 @@ def on_each_core(
 
     def work(index: int) -> Encoded:
         rows = batches.rows(index)
-        if shortcut and (outputs := shortcut([batches.images[row] for row in rows])):
-            return Encoded([*rows], outputs, [])
+        known = {row: outputs for row in rows if shortcut and (outputs := shortcut(batches.images[row]))}
+        if len(known) == len(rows):
+            return _from_rows(known, [])
         with lending(pool, max(1, cores // len(batches))):
-            return _encode(network, batches[index])
+            batch = _encode(network, batches[index])
+        if not known:
+            return batch
+        # Another device may have made the known outputs. They hold here too, so that no image depends on its batch.
+        fresh = {row: {name: x[place] for name, x in batch.outputs.items()} for place, row in enumerate(batch.rows)}
+        return _from_rows(fresh | known, batch.faults)
 
     try:
         yield from _in_threads(work, len(batches), pool, 4 * cores)

@@ -47,18 +47,13 @@ def columns(table: Tensor, widths: dict[str, int]) -> dict[str, Tensor]:
     return dict(zip(widths, table.split(list(widths.values()), dim=1), strict=True))
 
 
-def cached_outputs(images: Sequence[ImageRef], caches: dict[str, FeatureCache]) -> dict[str, Tensor] | None:
+def cached_outputs(image: ImageRef, caches: dict[str, FeatureCache]) -> dict[str, Tensor] | None:
     """Return the outputs if all are cached. Pixels in memory are slow to hash, and a pipe can be read only once."""
     with suppress(OSError, InputError, KeyError):  # a cache that cannot be read, or an image that is not in it
-        if not all(isinstance(x, BytesImage) or (isinstance(x, FileImage) and Path(x.path).is_file()) for x in images):
-            return None
-        if not all(cache.path.exists() for cache in caches.values()):  # reading would create it
-            return None
-        keys, outputs = [content_key(image) for image in images], {}
-        for name, cache in caches.items():
-            vectors = dict(cache.read(keys))
-            outputs[name] = torch.from_numpy(np.stack([vectors[key] for key in keys]))
-        return outputs
+        has_bytes = isinstance(image, BytesImage) or (isinstance(image, FileImage) and Path(image.path).is_file())
+        if has_bytes and all(cache.path.exists() for cache in caches.values()):  # reading would create them
+            key = content_key(image)
+            return {name: torch.tensor(dict(cache.read([key]))[key]) for name, cache in caches.items()}
     return None
 
 

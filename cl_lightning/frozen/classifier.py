@@ -4,7 +4,6 @@ from collections.abc import Generator, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cl_lightning.data.framing import framing_of
@@ -65,12 +64,12 @@ class FrozenClassifier:
         return logits[:, : self.classes].softmax(1)
 
     @torch.no_grad()
-    def _from_cache(self, images: Sequence[ImageRef]) -> dict[str, Tensor] | None:
+    def _from_cache(self, image: ImageRef) -> dict[str, Tensor] | None:
         """The head gets as many rows as a batch always has, so that the result is the same to the last bit."""
-        if not (found := cached_outputs(images, self.caches)):
+        if not (found := cached_outputs(image, self.caches)):
             return None
-        padding = (0, 0, 0, min(part.cpu_batch for part in self.tower.parts) - len(images))
-        return {PROBABILITIES: self._classify({name: F.pad(x, padding) for name, x in found.items()})[: len(images)]}
+        rows = min(part.cpu_batch for part in self.tower.parts)
+        return {PROBABILITIES: self._classify({name: x.expand(rows, -1) for name, x in found.items()})[0]}
 
     def run_over(self, images: Sequence[ImageRef]) -> Generator[Encoded, None, None]:
         return self.tower.run_over(images, lambda pixels: {PROBABILITIES: self.probabilities(pixels)}, self._from_cache)

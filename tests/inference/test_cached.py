@@ -1,5 +1,6 @@
 """`predict` takes the features of images that a run has encoded from the cache."""
 
+import hashlib
 import os
 import shutil
 from pathlib import Path
@@ -45,6 +46,16 @@ def test_learnt_images_are_not_encoded_again_and_give_the_same_bits(kinds, passe
     shutil.rmtree(cache_folder())
     assert model.probabilities(mixed).equal(found)
     assert found[1:-1].equal(known)
+
+
+def test_an_entry_from_another_device_holds_in_any_company():
+    photo, new = fitted("qk norm")[0], toys.write_images(Path("new"), "c", 2, seed=1)
+    model, key = cl_lightning.load("run", "cpu"), hashlib.sha256(photo.read_bytes()).digest()
+    here, cache = model.probabilities(photo), model._classifier.caches["features"]
+    with cache:
+        cache.put([key], dict(cache.read([key]))[key][None] + 0.01)
+    assert not model.probabilities(photo).equal(here)
+    assert model.probabilities([new, photo])[2:].equal(model.probabilities(photo))
 
 
 def test_a_changed_file_and_a_cache_that_cannot_be_read_are_encoded():
