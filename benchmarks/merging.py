@@ -15,7 +15,7 @@ from cl_lightning.encoders import Encoder
 from cl_lightning.heads import DeepHead
 from cl_lightning.heads.head import Task
 
-SETTINGS = [(224, None), (224, 8), (224, 6), (224, 4), (196, None), (196, 8), (196, 6), (168, None), (168, 8)]
+SETTINGS = [(224, None), (224, 8), (224, 6), (224, 4), (196, 8), (182, None), (182, 9), (168, None)]
 
 
 def hits(outputs: dict, labels: torch.Tensor, classes: list[str], is_learnt: torch.Tensor) -> torch.Tensor:
