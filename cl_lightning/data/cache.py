@@ -54,15 +54,19 @@ class FeatureCache:
     """
 
     def __init__(self, *identity: str, dtype: str = "<f4") -> None:
-        self.dtype = np.dtype(dtype)
+        self.dtype, self.patience = np.dtype(dtype), 600.0  # in seconds, while another run writes
         name = hashlib.sha256("\0".join(identity).encode()).hexdigest()[:32]
         self.path = cache_folder() / f"features-v{FORMAT_VERSION}" / f"{name}.sqlite"
-        self._lock = FileLock(self.path.with_suffix(".lock"))  # no run writes while another salvages
         self._pending: list[Row] = []
+
+    @property
+    def _lock(self) -> FileLock:
+        """No run writes while another salvages. A run may take it twice, so there is one for each file."""
+        return FileLock(self.path.with_suffix(".lock"), is_singleton=True)
 
     def _transact(self, work: Callable[[sqlite3.Connection], Any]) -> Any:
         def attempt() -> Any:
-            with closing(sqlite3.connect(self.path, timeout=600)) as database, database:
+            with closing(sqlite3.connect(self.path, timeout=self.patience)) as database, database:
                 database.execute(CREATE)
                 return work(database)
 

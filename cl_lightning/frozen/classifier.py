@@ -55,6 +55,8 @@ class FrozenClassifier:
         encoder.framing, encoder.version = framing_of(description), description.get("encoding_version", 1)
         self.tower, self.classes = encoder.tower(device), len(description["classes"])
         self.caches = encoder.caches(self.outputs, device)
+        for cache in self.caches.values():
+            cache.patience = 0.02  # encoding an image takes about as long
 
     def probabilities(self, pixels: Any) -> Tensor:
         return self._classify(self.tower.run(pixels, self.outputs))

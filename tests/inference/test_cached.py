@@ -2,7 +2,10 @@
 
 import hashlib
 import os
+import pickle
 import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -24,7 +27,10 @@ def passes(monkeypatch):
 
 
 def fitted(*kinds):
-    parts = [{"model": write_timm(Path(kind).absolute(), kind, embed_dim=128)} for kind in kinds]
+    parts = [
+        {"model": write_timm(Path(kind).absolute(), kind, **{} if kind == "cnn" else {"embed_dim": 128})}
+        for kind in kinds
+    ]
     several = {"class_path": "cl_lightning.encoders.Concatenation", "init_args": {"encoders": parts}}
     Path("encoder.yaml").write_text(repr({"model": {"encoder": several if len(parts) > 1 else parts[0]}}))
     photos = toys.write_images(Path("photos"), "ab", 5)
@@ -65,10 +71,19 @@ def test_a_changed_file_and_a_cache_that_cannot_be_read_are_encoded():
     assert not model.probabilities(first).equal(expected)
     shutil.copy(last, first)
     assert model.probabilities(first).equal(expected)
+    with closing(sqlite3.connect(model._classifier.caches["features"].path)) as writer:
+        writer.execute("BEGIN EXCLUSIVE")
+        assert model.probabilities(last).equal(expected)
     for path in cache_folder().glob("features-*/*.sqlite"):
         path.unlink()
         path.mkdir()
     assert model.probabilities(last).equal(expected)
+
+
+def test_a_model_that_has_predicted_can_be_sent_to_another_process():
+    photos, model = fitted("cnn"), cl_lightning.load("run", "cpu")
+    expected = model.probabilities(photos)
+    assert pickle.loads(pickle.dumps(model)).probabilities(photos).equal(expected)
 
 
 @pytest.mark.skipif(not Path("/dev/fd").exists(), reason="needs paths of pipes")
