@@ -1,6 +1,7 @@
 """The frozen encoder."""
 
 import hashlib
+import math
 import shlex
 from collections.abc import Sequence
 from contextlib import suppress
@@ -18,6 +19,7 @@ from cl_lightning.data.framing import Framing, described
 from cl_lightning.encoders import packed
 from cl_lightning.encoders.backends import Backend, exact_backend, has_int8
 from cl_lightning.encoders.int8_check import LEAST_COSINE, int8_cosine
+from cl_lightning.encoders.merging import can_halve
 from cl_lightning.encoders.table import columns, feature_table
 from cl_lightning.encoders.tower import FEATURES, MISFITS, Tower
 from cl_lightning.encoders.vit import TunedViT
@@ -152,8 +154,12 @@ class Encoder:
         if self.merge_from:
             if not isinstance(self._tower, TunedViT):
                 raise InputError(f"Only a plain ViT can merge tokens, and {self} is none. Set merge_from to null.")
-            if self.merge_from >= self._tower.depth:
-                raise InputError(f"merge_from must be less than the {self._tower.depth} blocks of {self}.")
+            if not 0 < self.merge_from < self._tower.depth:
+                raise InputError(
+                    f"merge_from must be positive, and less than the {self._tower.depth} blocks of {self}."
+                )
+            if not can_halve(patches := math.prod(self._tower.grid)):
+                raise InputError(f"{self} has {patches} patches, which are too few to merge. Set merge_from to null.")
             self._tower.merge_from = self.merge_from
         return self._tower
 

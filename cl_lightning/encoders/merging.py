@@ -23,6 +23,10 @@ def merging_blocks(first: int | None, depth: int) -> range:
     return range(first - 1, depth - 1, EVERY) if first else range(0)
 
 
+def can_halve(patches: int) -> bool:
+    return math.ceil(patches / 2) >= LEAST_TOKENS
+
+
 def clusters(tokens: Tensor, sizes: Tensor, count: int) -> Tensor:
     """Put `tokens` (images, n, width), which stand for `sizes` patches each, into `count` clusters, and return those.
 
@@ -52,8 +56,9 @@ class Merged(NamedTuple):
     def halved(self, x: Tensor) -> tuple[Tensor, "Merged"]:
         """Replace the patch tokens by half as many. Each is its cluster's mean, at its members' mean length."""
         prefix, patches = self.prefix, x[:, self.prefix :].float()
-        if (count := math.ceil(patches.shape[1] / 2)) < LEAST_TOKENS:
+        if not can_halve(patches.shape[1]):
             return x, self
+        count = math.ceil(patches.shape[1] / 2)
         sizes = torch.ones_like(x[:, :, 0], dtype=torch.float32) if self.sizes is None else self.sizes
         joined, numbers = clusters(patches, sizes[:, prefix:], count), torch.arange(prefix + count, device=x.device)
         members = (joined[:, None] == numbers[:count, None]) * sizes[:, None, prefix:]

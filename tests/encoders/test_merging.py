@@ -109,10 +109,18 @@ def test_it_merges_on_a_second_device(tmp_path):
     assert ended.out.split() == ["True"]
 
 
-@pytest.mark.parametrize(("kind", "message"), [("cnn", "Only a plain ViT"), ("vit", "less than the 3 blocks")])
-def test_what_cannot_merge_is_refused(kind, message, tmp_path):
+@pytest.mark.parametrize(
+    ("kind", "first", "message"),
+    [
+        ("cnn", 1, "Only a plain ViT"),
+        ("vit", 3, "less than the 3 blocks"),
+        ("vit", -1, "positive"),
+        ("vit", 1, "16 patches"),
+    ],
+)
+def test_what_cannot_merge_is_refused(kind, first, message, tmp_path):
     with pytest.raises(InputError, match=message):
-        Encoder(write_timm(tmp_path, kind), merge_from=3).encode_images(IMAGES)
+        Encoder(write_timm(tmp_path, kind), merge_from=first).encode_images(IMAGES)
 
 
 def test_features_reports_and_exports_keep_the_setting(tmp_path, capsys):
