@@ -1,5 +1,6 @@
 import gc
 import json
+import multiprocessing
 import pickle
 import shutil
 import tempfile
@@ -200,12 +201,13 @@ def test_shuffled_epochs_do_not_read_row_groups_again_and_leave_no_file(workers,
     monkeypatch.setattr(pq.ParquetFile, "read_row_group", logged)
     monkeypatch.setattr(tempfile, "tempdir", str(temporary))
     if not is_forked:
-        monkeypatch.setattr("cl_lightning.data.spool.can_fork", lambda: False)
+        monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none: "spawn")
     weights = fit("spooled")
     assert log.read_text().split().count("7") == 3  # to hash its images, to check them, and for the task
     gc.collect()
     assert not [*temporary.glob("cl-lightning-*")]
     monkeypatch.setattr("cl_lightning.finetune.dataset.spooled", list)
+    workers = 0
     torch.testing.assert_close(fit("direct"), weights, atol=0, rtol=0)
 
 

@@ -3,7 +3,7 @@ import pytest
 import scipy.linalg
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from cl_lightning.encoders.backends import has_int8
@@ -75,6 +75,8 @@ def test_even_attention_gives_the_mean(tokens):
     np.testing.assert_allclose(attention(product_of(qkv), 1, range(1)), 1, atol=3e-3)
 
 
+@example(257, 2, 64, 1, slice(None), 4, 0)
+@example(1370, 1, 64, 1, slice(None), 0, 0)
 @given(
     st.integers(1, 70),
     st.integers(1, 3),
