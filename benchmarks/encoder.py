@@ -137,12 +137,12 @@ def main(
     image_size: int | None = None,
     rounds: int = 3,
     runtimes: bool = False,
-    merging: tuple[tuple[int, int], ...] = (),
+    merging: tuple[tuple[int, int | None], ...] = (),
 ):
     """Print images a second, and the cosine to the model's own library in float32.
 
     Args:
-        merging: Further contenders, as pairs of `image_size` and `merge_from`, such as '[[224, 8]]'.
+        merging: Further contenders, as pairs of `image_size` and `merge_from`, such as '[[224, 8], [182, null]]'.
     """
     device, encoder = torch.device(device), Encoder(model, pretrained, image_size)
     theirs = library(encoder)
