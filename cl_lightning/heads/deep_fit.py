@@ -96,9 +96,10 @@ def fit_layer(moments: Moments, found: Discriminants, text: Tensor, seed: int) -
     leads = ((means - found.centre) * prompts.T).sum(1) * classes / (classes - 1)
     plain, named = _gains(samples, labels, leads, counts.sum())
     gains_images = GAINS_IMAGES * max(1, classes / RESIDUAL_CLASSES) ** 2
-    shares = gains_images / (gains_images + counts - 1)
-    plain, named = shares * plain, shares * named
+    # One share for all, which the smallest class decides: its logits must be on the scale of the others'.
+    share = gains_images / (gains_images + counts.min() - 1)
+    plain, named = share * plain, share * named
     offsets = (plain * (samples.visual - own / 2) + named * samples.text).flatten(0, 1)
-    residual, bias = _residual(samples, labels, offsets, DECAY + FEW_DECAY * shares / (counts - 0.99))
+    residual, bias = _residual(samples, labels, offsets, DECAY + FEW_DECAY * share / (counts - 0.99))
     weight = found.weight @ (residual + plain.diag())
     return (weight + named * prompts).T.contiguous(), bias - found.centre @ weight - plain * own / 2

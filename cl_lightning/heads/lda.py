@@ -54,14 +54,21 @@ def discriminants(moments: Moments, widths: Sequence[int], shrinkage: float) -> 
 
 def reliability(scores: Tensor, counts: Tensor, noise: float) -> Tensor:
     """Return the share of each class's score of its own mean that is signal. The rest is its images' own noise."""
-    own, weights = scores.diagonal() * len(counts) / (len(counts) - 1), (counts / (counts + PRIOR_NOISE_RATIO)) ** 2
-    signal = ((own - noise / counts) @ weights / weights.sum()).clamp(min=noise / 100 + 1e-12)
-    spare = counts.sum() - len(counts)
-    return counts / (counts + (spare * noise / signal + PRIOR_IMAGES * PRIOR_NOISE_RATIO) / (spare + PRIOR_IMAGES))
+    classes, weights = len(counts), (counts / (counts + PRIOR_NOISE_RATIO)) ** 2
+    own, spare = scores.diagonal() * classes / (classes - 1), counts.sum() - classes
+    own_noise = noise * ((classes - 2) / counts + (1 / counts).mean()) / (classes - 1)  # the centre has some of all
+    signal = ((own - own_noise) @ weights / weights.sum()).clamp(min=noise / 100 + 1e-12)
+    ratio = (spare * noise / signal + PRIOR_IMAGES * PRIOR_NOISE_RATIO) / (spare + PRIOR_IMAGES)
+    # Classes of one image have no say in that ratio. The more of them there are, the less it says about them.
+    doubt = (counts == 1).float().mean() / counts
+    return counts / (counts + ratio + doubt * (PRIOR_NOISE_RATIO - ratio))
 
 
 def fresh_means(scores: Tensor, reliable: Tensor) -> Tensor:
-    """Turn the scores of the classes' means, a row each, into the mean scores of their fresh images."""
+    """Turn the scores of the classes' means, a row each, into the mean scores of their fresh images.
+
+    A mean's noise is in its class's discriminant and in the centre, so it flatters that class's own row alone.
+    """
     count = len(scores)
     centring, own = torch.eye(count) - 1 / count, scores.diagonal() * count / (count - 1)
-    return scores - centring @ ((1 - reliable) * own).diag() @ centring
+    return scores - ((1 - reliable) * own).diag() @ centring

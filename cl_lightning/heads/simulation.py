@@ -74,8 +74,12 @@ def simulate(
 
     lengths = scores.diagonal().clamp(min=1e-12).sqrt()
     similar = (scores / lengths).fill_diagonal_(-torch.inf).topk(min(SIMILAR_CLASSES, classes - 1)).indices
-    ways = centres[:, None] - centres[similar[:, torch.arange(samples) % similar.shape[1]]]
-    noise += ways.mul_(DRIFT * pooled.sqrt() * normal(1))
+    similar = similar[:, torch.arange(samples) % similar.shape[1]]
+    # A covariance that is borrowed from larger classes lacks the ways in which this class differs from them.
+    towards_larger = (pooled - pooled[similar, 0]).clamp(min=0) / counts.sqrt()[:, None, None]
+    noise += (centres[:, None] - centres[similar]).mul_(DRIFT * (pooled.sqrt() + towards_larger) * normal(1))
+    borrowed = (pooled - pooled.flatten() @ counts / counts.sum()).clamp(min=0)
+    noise.addcmul_((centres - centres.mean(0))[:, None], DRIFT * borrowed.sqrt() * normal(1))
     textual *= (1 - 1 / counts).sqrt()[:, None, None]  # nothing was fitted, and the mean holds the rest of the noise
     noise += centres[:, None]
     covariance = visual_axes @ ((common[:width, :width] + classes * prior) / (spare + classes)) @ visual_axes.T

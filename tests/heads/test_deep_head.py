@@ -13,7 +13,7 @@ from cl_lightning.data.sources.features import read_features
 from cl_lightning.heads import DeepHead
 from cl_lightning.heads import moments as moments_module
 from cl_lightning.heads.deep_fit import fit_layer
-from cl_lightning.heads.lda import discriminants
+from cl_lightning.heads.lda import discriminants, fresh_means
 from cl_lightning.heads.moments import Moments, leading_scatter
 from cl_lightning.heads.simulation import simulate
 from cl_lightning.tasks.samples import KINDS, Layers
@@ -100,6 +100,32 @@ def test_simulated_scores_are_those_of_fresh_images_not_of_the_learnt_ones():
     learnt, real = (separation(((rows - found.centre) @ found.weight).view(5, -1, 5)) for rows in (x, fresh))
     assert learnt > 2 * real
     assert separation(drawn) == pytest.approx(real, rel=0.15)
+
+
+@given(st.lists(st.sampled_from([1, 3, 200]), min_size=2, max_size=6))
+def test_fresh_means_are_the_scores_of_the_true_means_however_uneven_the_classes(counts):
+    """With many dimensions, each mean's noise has its expected length, and is orthogonal to everything else."""
+    true, noise = torch.randn(2, len(counts), 40_000, generator=torch.Generator().manual_seed(0)) / 200
+    means = true + 1.5 * noise / torch.tensor(counts).sqrt()[:, None]
+    offsets = means - means.mean(0)
+    scores = offsets @ offsets.T
+    reliable = 1 - 1.5**2 / torch.tensor(counts) / (scores.diagonal() * len(counts) / (len(counts) - 1))
+    torch.testing.assert_close(fresh_means(scores, reliable), (true - means.mean(0)) @ offsets.T, atol=0.04, rtol=0)
+
+
+@pytest.mark.parametrize("small", [3, 8])
+def test_lone_images_keep_their_recall_when_other_classes_grow(small):
+    torch.manual_seed(0)
+    centres = 0.35 * torch.randn(10, 100)
+    (x, labels), (fresh, expected) = blobs(centres, 200), blobs(centres, 300)
+    is_first = torch.arange(len(x)) % 200 == 0
+    recalls = []
+    for rows in (is_first, is_first | (labels >= small)):
+        chances = F.linear(fresh, *fitted(x[rows], labels[rows], torch.zeros(10, 100))).softmax(1)
+        recalls.append((chances.argmax(1) == expected).view(10, -1).double().mean(1))
+    assert recalls[1][:small].mean() > recalls[0][:small].mean() - 0.06
+    assert recalls[1].mean() > recalls[0].mean() + 0.05
+    assert chances.amax(1).mean() < recalls[1].mean() + 0.02  # it expects a drift that blobs lack, so it may be modest
 
 
 def test_from_moments_it_matches_a_regression_on_the_images_and_is_calibrated():
