@@ -56,7 +56,8 @@ def aligned(*shape: int, is_zero: bool = False) -> np.ndarray:
     PyTorch's would do, but it lets go of the interpreter's lock for each, and then has to queue for it.
     """
     memory = (np.zeros if is_zero else np.empty)(math.prod(shape) + LANES, np.float32)
-    return np.ndarray(shape, np.float32, memory, -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % (4 * LANES))
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))
+    return np.ndarray(shape, np.float32, memory, -address % (4 * LANES))
 
 
 class Lanes(types.Type):
