@@ -25,7 +25,7 @@ def scores(logits: torch.Tensor, labels: torch.Tensor, small: int) -> list[float
     return [100 * x.item() for x in (right.mean(), right[labels < small].mean(), error)]
 
 
-def main(features: Path, classes: int = 10, large: int = 200, draws: int = 16, seed: int = 1000):
+def main(features: Path, classes: int = 10, large: int = 200, draws: int = 16, seed: int = 3000):
     """Draw some classes and their training images, again and again, and score all of their test images together."""
     source = read_features(features)
     train, test, widths = source.train.features(), source.test.features(), source.origin.widths
