@@ -49,20 +49,6 @@ class Tokens(NamedTuple):
         return patches.mean(1, dtype=torch.float32) if kind == "mean" else patches.clone()
 
 
-def run_batches(
-    network: Network,
-    images: Sequence[ImageRef],
-    resize: Resize | tuple[Resize, ...],
-    parts: Sequence["Tower"],
-    shortcut: Shortcut | None,
-) -> Generator[Encoded, None, None]:
-    device, drafts = parts[0].device, tuple(part.draft for part in parts)
-    if device.type == "cpu":
-        batches = DecodedBatches(images, min(part.cpu_batch for part in parts), resize, drafts)
-        return on_each_core(network, batches, shortcut)
-    return in_turn(network, DecodedBatches(images, ACCELERATOR_BATCH, resize, drafts), device)
-
-
 class Tower:
     """Any network from normalised images to features, as it is, under autocast.
 
@@ -133,7 +119,11 @@ class Tower:
 
         A CPU tries the `shortcut` first. An accelerator encodes an image about as soon as it could look it up.
         """
-        return run_batches(network, images, self.resize, self.parts, shortcut)
+        drafts = tuple(part.draft for part in self.parts)
+        if self.device.type == "cpu":
+            size = min(part.cpu_batch for part in self.parts)
+            return on_each_core(network, DecodedBatches(images, size, self.resize, drafts), shortcut)
+        return in_turn(network, DecodedBatches(images, ACCELERATOR_BATCH, self.resize, drafts), self.device)
 
     @torch.inference_mode()
     def __call__(self, pixels: Tensor, outputs: Sequence[str] = (FEATURES,)) -> dict[str, Tensor]:
