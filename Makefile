@@ -1,5 +1,5 @@
 VENV ?= .venv
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN := $(VENV)/bin
 
 TABLES := hdsd-imagenet100 hdsd-cifar100 hdsd-imagenet-r hdsd-ablation hdsd-quantile hdsd-choices

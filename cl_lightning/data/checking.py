@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from PIL import UnidentifiedImageError
@@ -14,7 +14,6 @@ from cl_lightning.tasks.distributed import ALONE, Ranks
 from cl_lightning.tasks.samples import DECODING_FAULTS, ImageRef
 from cl_lightning.utils.errors import InputError
 
-Kept = TypeVar("Kept")
 CHUNK = 256
 DRAFT_SIDE = 64
 SMALL_PIXELS = 48 * 48
@@ -38,7 +37,7 @@ def refuse_unreadable(
         )
 
 
-def decode_each(images: Sequence[ImageRef], keep: Callable[[Image], Kept], draft: bool) -> Iterator[Kept | Fault]:
+def decode_each[Kept](images: Sequence[ImageRef], keep: Callable[[Image], Kept], draft: bool) -> Iterator[Kept | Fault]:
     """Yield what `keep` makes of each image, or why it cannot be read."""
     is_small = True  # threads help with large images. With small ones they only queue for the interpreter.
 
@@ -59,7 +58,9 @@ def decode_each(images: Sequence[ImageRef], keep: Callable[[Image], Kept], draft
             bar.update(len(chunk))
 
 
-def check_each(images: Sequence[ImageRef], ranks: Ranks, keep: Callable[[Image], Kept] | None = None) -> list[Any]:
+def check_each[Kept](
+    images: Sequence[ImageRef], ranks: Ranks, keep: Callable[[Image], Kept] | None = None
+) -> list[Any]:
     """Decode this rank's `images`, and return what `keep` makes of each. Without it, drafts are enough."""
     kept = list(decode_each(images, keep or (lambda picture: None), draft=keep is None))
     refuse_unreadable([each for each in kept if isinstance(each, Fault)], ranks)

@@ -24,7 +24,7 @@ class Benchmark:
     ids: Sequence[str] = ()
 
     @classmethod
-    def load(cls, title: str | None) -> "Benchmark | None":
+    def load(cls, title: str | None) -> Benchmark | None:
         entry = json.loads(files(__package__).joinpath("benchmarks.json").read_text(encoding="utf-8")).get(title)
         return cls(str(title), **entry) if entry else None
 

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,7 +18,6 @@ from cl_lightning.data.workers import MOST_WORKERS, can_fork, in_workers
 from cl_lightning.tasks.samples import DECODING_FAULTS, ImageRef
 from cl_lightning.utils.cores import lending
 
-Result = TypeVar("Result")
 Pixels = Tensor | tuple[Tensor, ...]  # a tuple for several encoders side by side
 Resize = Callable[[Image], Image]
 PROBABILITIES = "probabilities"  # the name of a classifier's output
@@ -102,9 +101,9 @@ def _from_rows(outputs: dict[int, dict[str, Tensor]], faults: list[str]) -> Enco
     return Encoded(rows, {name: torch.stack([outputs[row][name] for row in rows]) for name in outputs[rows[0]]}, faults)
 
 
-def _in_threads(
+def _in_threads[Result](
     work: Callable[[int], Result], count: int, pool: ThreadPoolExecutor, ahead: int
-) -> Generator[Result, None, None]:
+) -> Generator[Result]:
     """Yield `work(0)`, `work(1)` and so on, with at most `ahead` more under way. The pool ends with the generator."""
     begun: deque[Future[Result]] = deque()
     try:
@@ -117,9 +116,7 @@ def _in_threads(
         pool.shutdown(cancel_futures=True)
 
 
-def on_each_core(
-    network: Network, batches: DecodedBatches, shortcut: Shortcut | None = None
-) -> Generator[Encoded, None, None]:
+def on_each_core(network: Network, batches: DecodedBatches, shortcut: Shortcut | None = None) -> Generator[Encoded]:
     """Each core decodes and encodes batches of its own, which beats sharing every matrix product.
 
     With fewer batches than cores, the integer back ends share a batch's tokens among the rest.
@@ -154,7 +151,7 @@ def _decoded(batches: DecodedBatches, device: torch.device) -> Iterable[Decoded]
     return in_workers(batches, workers, device)
 
 
-def in_turn(network: Network, batches: DecodedBatches, device: torch.device) -> Generator[Encoded, None, None]:
+def in_turn(network: Network, batches: DecodedBatches, device: torch.device) -> Generator[Encoded]:
     """Beside an accelerator, workers decode, and the device works on one batch while the caller has the last."""
     ready: list[Encoded] = []
     for batch in _decoded(batches, device):

@@ -9,7 +9,6 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 from PIL.Image import Image
 
@@ -18,8 +17,6 @@ from cl_lightning.data.sources.parquet import ParquetImage
 from cl_lightning.data.workers import can_fork
 from cl_lightning.tasks.samples import DECODING_FAULTS
 from cl_lightning.utils.errors import blame
-
-Other = TypeVar("Other")
 
 
 class Spool:
@@ -56,7 +53,7 @@ class SpooledImage:
         return decode(self.content(), draft)
 
 
-def spooled(images: Sequence[Other]) -> list[Other | SpooledImage]:
+def spooled[Other](images: Sequence[Other]) -> list[Other | SpooledImage]:
     """Replace the Parquet images among these. Each row group is read once, whatever their order."""
     found: list[Other | SpooledImage] = list(images)
     if not (rows := {row: image for row, image in enumerate(images) if isinstance(image, ParquetImage)}):

@@ -13,7 +13,7 @@ MOST_WORKERS = 16
 def can_fork() -> bool:
     """Whether workers can start at once, as copies of this process.
 
-    That is safe on Linux alone, where we fork even though Python 3.14 defaults to a fork server. A program that has
+    That is safe on Linux alone, where we fork even though Python defaults to a fork server. A program that has
     chosen `spawn` has its reasons, and a daemon, such as a worker of a pool, may have no children.
     """
     has_chosen_spawn = multiprocessing.get_start_method(allow_none=True) == "spawn"

@@ -53,7 +53,7 @@ class Merged(NamedTuple):
         """What attention adds to the scores of each key."""
         return None if self.sizes is None else self.sizes.log()
 
-    def halved(self, x: Tensor) -> tuple[Tensor, "Merged"]:
+    def halved(self, x: Tensor) -> tuple[Tensor, Merged]:
         """Replace the patch tokens by half as many. Each is its cluster's mean, at its members' mean length."""
         prefix, patches = self.prefix, x[:, self.prefix :].float()
         if not can_halve(patches.shape[1]):

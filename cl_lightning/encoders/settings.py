@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 Settings = dict[str, Any]
 
 
-def _class_of(settings: Settings) -> "type[Encoder]":
+def _class_of(settings: Settings) -> type[Encoder]:
     from cl_lightning.encoders.encoder import Encoder
 
     return find_class(settings["class_path"], Encoder)
@@ -39,7 +39,7 @@ def _singles(settings: Settings) -> list[Settings]:
     return [settings] if parts is None else [single for part in parts for single in _singles(part)]
 
 
-def restore(settings: Settings) -> "Encoder":
+def restore(settings: Settings) -> Encoder:
     """Build the encoder. Its weights are not loaded yet."""
     arguments = _arguments(settings)
     if "encoders" in arguments:

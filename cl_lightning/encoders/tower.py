@@ -98,7 +98,7 @@ class Tower:
                 self.depth, self.kinds = len(tokens), ((*first, "patches", *POOLED) if self.has_patches() else POOLED)
 
     @property
-    def parts(self) -> list["Tower"]:
+    def parts(self) -> list[Tower]:
         return [self]
 
     @property
@@ -114,7 +114,7 @@ class Tower:
 
     def run_over(
         self, images: Sequence[ImageRef], network: Network, shortcut: Shortcut | None = None
-    ) -> Generator[Encoded, None, None]:
+    ) -> Generator[Encoded]:
         """Yield, in order, what `network` makes of the images: this tower, or something on top of it.
 
         A CPU tries the `shortcut` first. An accelerator encodes an image about as soon as it could look it up.

@@ -31,7 +31,7 @@ class ImageDataset:
     def _origins(self, rows: list[int]) -> list[int]:
         return [self.origins[row] for row in rows] if self.origins else rows
 
-    def subset(self, rows: Tensor) -> "ImageDataset":
+    def subset(self, rows: Tensor) -> ImageDataset:
         """Return these rows alone, numbered from 0 and quick to read in any order. Each is augmented as it is here."""
         numbers = rows.tolist()
         return replace(self, images=spooled([self.images[row] for row in numbers]), origins=self._origins(numbers))

@@ -73,5 +73,5 @@ class FrozenClassifier:
         rows = min(part.cpu_batch for part in self.tower.parts)
         return {PROBABILITIES: self._classify({name: x.expand(rows, -1) for name, x in found.items()})[0]}
 
-    def run_over(self, images: Sequence[ImageRef]) -> Generator[Encoded, None, None]:
+    def run_over(self, images: Sequence[ImageRef]) -> Generator[Encoded]:
         return self.tower.run_over(images, lambda pixels: {PROBABILITIES: self.probabilities(pixels)}, self._from_cache)

@@ -39,11 +39,11 @@ class StoredModel:
     tensors: dict[str, Tensor]
 
     @classmethod
-    def read(cls, path: Path) -> "StoredModel":
+    def read(cls, path: Path) -> StoredModel:
         return cls._from_export(path if path.is_dir() else path.parent) if is_export(path) else cls._from_run(path)
 
     @classmethod
-    def _from_run(cls, run: Path) -> "StoredModel":
+    def _from_run(cls, run: Path) -> StoredModel:
         checkpoint = read_finished(run, or_earlier_task=True)[1]
         if not (backbone := checkpoint["backbone"]):
             module = checkpoint["settings"]["model"]["class_path"]
@@ -61,7 +61,7 @@ class StoredModel:
         return cls(run, {"backbone": backbone, "classes": seen} | description, tensors)
 
     @classmethod
-    def _from_export(cls, folder: Path) -> "StoredModel":
+    def _from_export(cls, folder: Path) -> StoredModel:
         with blame(f"{folder / DESCRIPTION} is damaged, or describes no model of cl-lightning", *MISFITS):
             description = json.loads(read_text(folder / DESCRIPTION))
             check_format(folder / DESCRIPTION, version := description.pop("format_version"), FORMAT_VERSION)
@@ -85,7 +85,7 @@ class StoredModel:
         text = json.dumps({"format_version": FORMAT_VERSION} | self.description | checks, indent=1)
         (folder / DESCRIPTION).write_text(text + "\n", encoding="utf-8")
 
-    def with_encoder(self, change: Callable[[dict[str, Any]], dict[str, Any]]) -> "StoredModel":
+    def with_encoder(self, change: Callable[[dict[str, Any]], dict[str, Any]]) -> StoredModel:
         """Change where or how the encoder runs. Its weights' hash must still agree."""
         if not (encoder := self.description.get("encoder")):
             raise InputError(f"{self.path} holds all its weights, so it takes no others.")

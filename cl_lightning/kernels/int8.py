@@ -43,7 +43,7 @@ class Rounded(NamedTuple):
     steps: np.ndarray
 
     @classmethod
-    def empty(cls, rows: int, width: int) -> "Rounded":
+    def empty(cls, rows: int, width: int) -> Rounded:
         return cls(aligned(rows + -rows % ROWS, (width + -width % GROUP) // 4).view(np.uint8), aligned(rows))
 
 

@@ -6,13 +6,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, starmap, zip_longest
 from statistics import fmean, stdev
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from cl_lightning.report.finding import Protocol, Run
 from cl_lightning.runs.identity import differences, weight_differences
 from cl_lightning.runs.papers import Figures
 
-Item = TypeVar("Item")
 log = logging.getLogger(__name__)
 
 
@@ -139,7 +138,7 @@ def _is_upper_bound(run: Run, table: Sequence[Run]) -> bool:
     return is_joint and is_incremental and not any(_has_other_data(run, other) for other in table)
 
 
-def _partition(items: Iterable[Item], differ: Callable[[Item, Item], object]) -> list[list[Item]]:
+def _partition[Item](items: Iterable[Item], differ: Callable[[Item, Item], object]) -> list[list[Item]]:
     parts: list[list[Item]] = []
     for item in items:
         if part := next((part for part in parts if not any(differ(other, item) for other in part)), None):

@@ -122,7 +122,8 @@ def upgrade_results(results: dict[str, Any], settings: Settings) -> dict[str, An
     """Fill in what `results.json` has gained, given the upgraded settings. The oldest runs kept all duplicates."""
     sizes, counts = results["task_sizes"], results["test_counts"]
     coverage = {"images": sum(counts), "scenes": sum(counts)}
-    coverage |= {"scored_classes": sum(map(min, sizes, counts)), "classes": sum(sizes)}  # the former at most
+    scored = sum(map(min, sizes, counts, strict=False))  # at most
+    coverage |= {"scored_classes": scored, "classes": sum(sizes)}
     provenance = {"learnt_from": None, "content_hash": None, "duplicates": {"handling": "keep"}}
     provenance |= ({"encoding_version": 1} if "encoder" in settings["model"].get("init_args", {}) else {}) | results[
         "provenance"

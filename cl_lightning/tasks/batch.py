@@ -26,7 +26,7 @@ class Batch(NamedTuple):
     def mean(self, per_row: Tensor) -> Tensor:
         return per_row.sum() / self.share
 
-    def join(self, other: "Batch") -> "Batch":
+    def join(self, other: Batch) -> Batch:
         return Batch(
             torch.cat([self.inputs, other.inputs]), torch.cat([self.labels, other.labels]), self.share + other.share
         )

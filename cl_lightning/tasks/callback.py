@@ -1,6 +1,6 @@
 """The base classes of callbacks that follow the tasks, and of continual-learning mechanisms."""
 
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, ClassVar, get_args
 
 from lightning import LightningModule, Trainer
 from lightning.pytorch.utilities import move_data_to_device
@@ -12,10 +12,8 @@ from cl_lightning.tasks.loop import LeanCallback
 if TYPE_CHECKING:
     from cl_lightning.tasks.module import TaskModule
 
-Module = TypeVar("Module", bound="TaskModule")
 
-
-class TaskCallback(LeanCallback, Generic[Module]):
+class TaskCallback[Module: TaskModule](LeanCallback):
     """A Lightning callback with hooks for tasks. The module calls them in the order of the Trainer's callbacks.
 
     The attributes named in `saved` go into the checkpoint and come back on the module's device. They may hold
@@ -63,7 +61,7 @@ class TaskCallback(LeanCallback, Generic[Module]):
         self.load_state_dict(move_data_to_device(self.state_dict(), pl_module.device))
 
 
-class Mechanism(TaskCallback[Module]):
+class Mechanism[Module: TaskModule](TaskCallback[Module]):
     """A part of a continual-learning method. It may add samples and loss terms to each training step."""
 
     title: str | None = None  # in reports. By default its class path, and "" for an aid that makes no other method.

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,7 +11,6 @@ from torch import Tensor
 
 from cl_lightning.utils.errors import InputError, SharedError
 
-Value = TypeVar("Value")
 NUMBERS_AT_ONCE = 2**24  # so that a large table takes little of an accelerator's memory on its way
 
 
@@ -24,7 +23,7 @@ class Ranks:
     device: torch.device = field(default=torch.device("cpu"))
 
     @classmethod
-    def of(cls, trainer: Any) -> "Ranks":
+    def of(cls, trainer: Any) -> Ranks:
         return cls(trainer.global_rank, trainer.world_size, trainer.strategy.root_device) if trainer else cls()
 
     @property
@@ -32,7 +31,7 @@ class Ranks:
         """This rank's rows of anything that all ranks have."""
         return slice(self.rank, None, self.count)
 
-    def all_gather_object(self, value: Value) -> list[Value]:
+    def all_gather_object[Value](self, value: Value) -> list[Value]:
         """Return each rank's `value`. If a rank has failed inside `together` instead, raise its error."""
         if self.count == 1:
             return [value]
@@ -42,7 +41,7 @@ class Ranks:
             raise errors[0]
         return values
 
-    def all_gather_list(self, mine: list[Value]) -> list[Value]:
+    def all_gather_list[Value](self, mine: list[Value]) -> list[Value]:
         """Return the whole list, of which each rank has `mine`."""
         parts = self.all_gather_object(mine)
         whole: list[Any] = [None] * sum(map(len, parts))

@@ -1,7 +1,7 @@
 """The base LightningModule, which maps tasks onto one `trainer.fit`."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, ClassVar, cast
 
 import torch
 import torch.nn.functional as F
@@ -21,8 +21,6 @@ from cl_lightning.utils.classes import title_of
 from cl_lightning.utils.errors import InputError, blame
 from cl_lightning.utils.plots import Drawing
 from cl_lightning.utils.seeding import stable_hash
-
-Kind = TypeVar("Kind", bound=Mechanism)
 
 
 class _EpochStart(loop.LeanCallback):
@@ -114,11 +112,11 @@ class TaskModule(LightningModule, ABC):
         """The epoch within the current task."""
         return loop.epoch_index(self.trainer) - self.schedule.epochs(self.task).start
 
-    def mechanism(self, kind: type[Kind]) -> Kind | None:
+    def mechanism[Kind: Mechanism](self, kind: type[Kind]) -> Kind | None:
         """Return the run's mechanism of this kind, for one that builds on another."""
         return next((mechanism for mechanism in self.mechanisms if isinstance(mechanism, kind)), None)
 
-    def needed(self, kind: type[Kind], by: Mechanism) -> Kind:
+    def needed[Kind: Mechanism](self, kind: type[Kind], by: Mechanism) -> Kind:
         """Return the mechanism that another cannot do without."""
         if (found := self.mechanism(kind)) is None:
             raise InputError(f"{type(by).__name__} builds on {kind.__name__}: add that mechanism too.")

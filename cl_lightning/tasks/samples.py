@@ -127,7 +127,7 @@ class Samples:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, rows: Tensor | slice) -> "Samples":
+    def __getitem__(self, rows: Tensor | slice) -> Samples:
         """Select by row numbers, a mask or a slice."""
         if isinstance(rows, slice):
             items, keys = self.items[rows], self.keys[rows]
@@ -136,13 +136,13 @@ class Samples:
             items, keys = ([each[row] for row in numbers] if each else [] for each in (self.items, self.keys))
         return Samples(self.labels[rows], self.ids[rows], items, keys, self.scenes[rows])
 
-    def __add__(self, other: "Samples") -> "Samples":
+    def __add__(self, other: Samples) -> Samples:
         items, keys = [*self.items, *other.items], [*self.keys, *other.keys]
         labels, ids = torch.cat([self.labels, other.labels]), torch.cat([self.ids, other.ids])
         scenes = torch.cat([self.scenes, other.scenes])
         return Samples(labels, ids, items, keys if len(keys) == len(items) else (), scenes)
 
-    def keyed(self, ranks: Ranks = ALONE) -> "Samples":
+    def keyed(self, ranks: Ranks = ALONE) -> Samples:
         """Read the items' keys, unless they are there. Either way, all ranks must have listed the same images."""
         ranks.demand_same("images", hashlib.sha256((self.ids ^ self.labels).numpy().tobytes()).digest())
         return self if self.keys else replace(self, keys=content_keys(self.items, ranks))

@@ -35,7 +35,7 @@ class Scenario:
         start = sum(self.task_sizes[:task])
         return range(start, start + self.task_sizes[task])
 
-    def with_task(self, new_classes: Sequence[str]) -> "Scenario":
+    def with_task(self, new_classes: Sequence[str]) -> Scenario:
         """Add a task. One that brings only more images of known classes has a size of 0."""
         return Scenario((*self.classes, *new_classes), (*self.task_sizes, len(new_classes)))
 

@@ -4,14 +4,12 @@ import os
 import sys
 from importlib.machinery import PathFinder
 from pkgutil import resolve_name
-from typing import Any, TypeVar
+from typing import Any
 
 from cl_lightning.utils.errors import InputError, blame
 
-Base = TypeVar("Base")
 
-
-def find_class(path: str, base: type[Base]) -> type[Base]:
+def find_class[Base](path: str, base: type[Base]) -> type[Base]:
     """Return a subclass of `base` from this package, a module that is imported already, or a folder on PYTHONPATH."""
     module, top = path.rpartition(".")[0], path.partition(".")[0]
     folders = [folder for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder]

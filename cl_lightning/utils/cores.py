@@ -5,9 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
-from typing import TypeVar
 
-Result = TypeVar("Result")
 ROWS = 24  # a core gets a multiple of this many, which fills whole tiles of the kernels
 _spare = threading.local()
 
@@ -22,7 +20,7 @@ def lending(pool: Executor, cores: int) -> Iterator[None]:
         vars(_spare).clear()
 
 
-def by_rows(work: Callable[[slice], Result], count: int) -> list[Result]:
+def by_rows[Result](work: Callable[[slice], Result], count: int) -> list[Result]:
     """Cut `count` rows into a part for each core that was lent, and return what `work` makes of each."""
     size = ROWS * math.ceil(count / ROWS / getattr(_spare, "cores", 1))
     first, *rest = (slice(start, min(start + size, count)) for start in range(0, count, size))

@@ -65,5 +65,5 @@ class VimClassifier:
     def _probabilities(self, pixels: Tensor) -> dict[str, Tensor]:
         return {PROBABILITIES: self.network(normalised(pixels.to(self.device))).softmax(1)}
 
-    def run_over(self, images: Sequence[ImageRef]) -> Generator[Encoded, None, None]:
+    def run_over(self, images: Sequence[ImageRef]) -> Generator[Encoded]:
         return in_turn(self._probabilities, DecodedBatches(images, self.batch_size, self.transform.cut), self.device)

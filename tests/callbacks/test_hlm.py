@@ -49,7 +49,7 @@ def test_a_task_changes_its_own_component_and_no_other(features):
     hlm = Hlm()
     toys.train(features, hlm, watch := Watch(hlm))
     for task, (before, after) in enumerate(zip(watch.states, watch.states[1:], strict=False)):
-        same = [all(map(torch.equal, old, new)) for old, new in zip(before, after, strict=True)]
+        same = [all(map(torch.equal, old, new, strict=True)) for old, new in zip(before, after, strict=True)]
         assert same == [other != task for other in range(3)]
 
 
@@ -79,7 +79,9 @@ def test_a_hundred_tasks_at_base_ten_stay_finite_and_exact(tmp_path):
     module, _ = toys.train(root, GaussianReplay(100), hlm, watch := Watch(hlm), increment=1, epochs=1)
     assert all(tensor.isfinite().all() for tensor in module.state_dict().values())
     assert all(1e-6 < (up @ down).norm() < 10 for up, down in hlm.components)
-    assert all(map(torch.equal, hlm.components[99], watch.states[0][99]))  # 10⁻¹⁰⁰ of a step moves no digit
+    assert all(
+        map(torch.equal, hlm.components[99], watch.states[0][99], strict=True)
+    )  # 10⁻¹⁰⁰ of a step moves no digit
     exact = sum(
         Fraction(up[2, 0].item()) * Fraction(down[0, 5].item()) / 10**i
         for i, (up, down) in enumerate(hlm.components, start=1)

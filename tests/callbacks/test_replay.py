@@ -101,7 +101,7 @@ def test_a_task_learns_nothing_from_later_images_or_names(features):
     tensors["features"][tensors["labels"] >= 4] *= -1
     tensors["text"][4:] *= -1
     save_file(tensors, path, metadata)
-    assert list(map(torch.equal, before, maps())) == [True, True, False]
+    assert list(map(torch.equal, before, maps(), strict=True)) == [True, True, False]
 
 
 def test_classes_with_one_or_two_images_are_learnt(tmp_path, device):

@@ -47,7 +47,7 @@ class GaussianReplay(Mechanism[ClipModule]):
         labels = replay_labels(len(self.means), self.samples, self.run_length, generator)
         features = self.draw(labels, generator)
         self._batches = list(
-            map(module.shard, features.tensor_split(steps), labels.to(module.device).tensor_split(steps))
+            map(module.shard, features.tensor_split(steps), labels.to(module.device).tensor_split(steps), strict=True)
         )
 
     def extra_samples(self, module: ClipModule, batch_index: int) -> Batch | None:

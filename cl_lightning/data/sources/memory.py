@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
 from numbers import Integral
 from pathlib import Path
-from typing import IO, Any, TypeAlias
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -19,8 +19,8 @@ from cl_lightning.data.sources.source import Source, canonical, ids_of
 from cl_lightning.tasks.samples import DECODING_FAULTS, ImageRef, Samples, content_key
 from cl_lightning.utils.errors import InputError, blame
 
-Buffer: TypeAlias = bytes | bytearray | memoryview
-Images: TypeAlias = str | os.PathLike[str] | Buffer | IO[bytes] | Image.Image | np.ndarray | Tensor | Iterable["Images"]
+Buffer = bytes | bytearray | memoryview
+type Images = str | os.PathLike[str] | Buffer | IO[bytes] | Image.Image | np.ndarray | Tensor | Iterable[Images]
 
 CHANNELS = (1, 3, 4)  # grey, RGB and RGBA
 ROUNDING = 0.49 / 255  # floats this far outside 0 to 1, as resizing leaves them, still round to 0 or 255

@@ -25,7 +25,7 @@ class Source:
     test: Samples | None
     origin: FeatureOrigin | None = None
 
-    def select(self, labels: Sequence[int | None], names: Sequence[str]) -> "Source":
+    def select(self, labels: Sequence[int | None], names: Sequence[str]) -> Source:
         """Keep the classes with these labels, numbered in this order and called by `names`. None has no images."""
         place = {label: index for index, label in enumerate(labels)}
         new_label = torch.tensor([place.get(label, -1) for label in range(len(self.classes))], dtype=torch.long)
