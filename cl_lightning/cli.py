@@ -3,6 +3,7 @@
 # The verbs import PyTorch only when they run, so that help and mistakes are answered at once.
 
 import argparse
+import atexit
 import errno
 import gc
 import inspect
@@ -34,6 +35,7 @@ def _importing() -> Iterator[None]:
     finally:
         if is_fresh:
             gc.freeze()
+            atexit.register(gc.unfreeze)  # or Triton reports its frozen objects as leaks
         gc.enable()
 
 

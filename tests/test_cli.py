@@ -31,6 +31,11 @@ def test_configs_and_help_do_not_import_pytorch():
     assert "Learn the tasks in order" in command("--help").stdout
 
 
+def test_a_fresh_process_ends_without_reports_of_leaks(tmp_path):
+    ended = command("test", str(tmp_path))
+    assert (ended.returncode > 0, len(ended.stderr.splitlines())) == (True, 1), ended.stderr
+
+
 def test_a_mistyped_verb_gets_the_nearest(capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["reprot", "runs"])
