@@ -128,12 +128,18 @@ class FrozenModule(EncoderModule):
             self._broadcast_weights()
 
     def _fit(self, part: str) -> None:
-        features, labels, scenes = self.datamodule.current(part)
+        """The first rank alone fits, and keeps the head's `saved` state. The others get its weights afterwards."""
+        with self.ranks.together():
+            if self.ranks.rank == 0:
+                self._fit_head(*self.datamodule.current(part))
+
+    def _fit_head(self, features: Tensor, labels: Tensor, scenes: Tensor) -> None:
         seen, before = self.new_labels.stop, _fixed_parts(self.head)
         text = self.logit_scale * self.text[:seen].cpu() if hasattr(self, "text") else None
-        with self.ranks.together(), torch.no_grad(), torch.autocast("cpu", enabled=False):
-            self.head.cpu().fit(Task(features, labels, self.scenario.classes[:seen], scenes, text, self.seed))
-            _check_state(self.head, before)
+        task = Task(features, labels, self.scenario.classes[:seen], scenes, text, self.seed, self.device)
+        with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast(self.device.type, enabled=False):
+            self.head.cpu().fit(task)
+        _check_state(self.head, before)
         self.head.to(self.device)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:

@@ -4,13 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from cl_lightning.tasks.samples import Layers
 
 
 class Task(NamedTuple):
-    """All that a head is given of a task. It is the same on every rank, and on the CPU."""
+    """All that a head is given of a task. Its tensors are on the CPU, and large `features` are mapped from a file."""
 
     features: Tensor  # a row for each training image, with the head's `outputs` side by side
     labels: Tensor  # which index `classes`. In `learn`, they may include known classes.
@@ -18,6 +19,7 @@ class Task(NamedTuple):
     scenes: Tensor  # a number for each row, which near-identical images share
     text: Tensor | None  # the zero-shot weights of `classes`, where the head `uses_text` and the encoder has text
     seed: int  # of the run
+    device: torch.device = torch.device("cpu")  # the module's, on which `fit` may do its heavy work
 
 
 class Head(nn.Module, ABC):
@@ -44,7 +46,7 @@ class Head(nn.Module, ABC):
 
     @abstractmethod
     def fit(self, task: Task) -> None:
-        """Learn a task, on the CPU and without gradients."""
+        """Learn a task, without gradients. It runs on the first rank alone, with the head on the CPU."""
 
     @abstractmethod
     def forward(self, features: Tensor) -> Tensor:
