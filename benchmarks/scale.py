@@ -6,6 +6,7 @@ python benchmarks/scale.py [--classes 1000] [--images 500] [--inner true] [--met
 import json
 import multiprocessing
 import os
+import re
 import subprocess
 import sys
 import time
@@ -61,8 +62,15 @@ def write_blobs(root: Path, classes: int, images: int, inner: bool) -> None:
     metadata |= {"model": "ViT-B-16-quickgelu", "pretrained": "openai"}
     for split, count in (("train", images), ("test", images // 5)):
         labels, noise = torch.arange(classes).repeat(count), 0.9 if inner else 0.4
-        tensors = {key: torch.randn(len(labels), n).mul_(noise).add_(centres[key][labels]) for key, n in widths.items()}
+        rows = (torch.randn(len(labels), x.shape[1]).mul_(noise).add_(x[labels]).half() for x in centres.values())
+        tensors = dict(zip(widths, rows, strict=True))
         save_file(tensors | {"labels": labels, "text": text}, root / f"{split}.safetensors", metadata)
+
+
+def own_memory(pid: int) -> int:
+    """Return a process's KiB on Linux, without mapped files, which the system can drop whenever it needs the room."""
+    found = re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(found[1]) if found else 0
 
 
 def measure(method: str, root: Path, increment: int) -> list:
@@ -74,20 +82,23 @@ def measure(method: str, root: Path, increment: int) -> list:
     process = subprocess.Popen(
         command, env=os.environ | {"TIMES": str(root / "times"), "PYTHONPATH": paths}, stdout=subprocess.DEVNULL
     )
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
+    peak = 0
+    while process.poll() is None:
+        peak = max(peak, own_memory(process.pid))
+        time.sleep(0.02)
+    if process.returncode:
         sys.exit(f"{method} failed")
     seconds, (tasks, saves) = time.monotonic() - started, json.loads((root / "times").read_text())
     megabytes = (root / method / "last.ckpt").stat().st_size / 1e6
     last = json.loads((root / method / "results.json").read_text())["last"]
     each = " ".join(f"{task:.1f}" for task in tasks)
-    return [method, seconds, usage.ru_maxrss / 2**20, megabytes, 100 * sum(saves) / seconds, last, each]
+    return [method, seconds, peak / 2**20, megabytes, 100 * sum(saves) / seconds, last, each]
 
 
 def main(classes: int = 1000, images: int = 500, tasks: int = 10, inner: bool = False, methods: list[str] = [*METHODS]):  # noqa: B006
     """With `inner`, the features come with the deep head's tokens: 6,656 numbers an image in place of 512."""
     with TemporaryDirectory() as scratch:
-        # In a process of its own, since a child's peak memory starts at its parent's.
+        # In a process of its own, which gives the memory back.
         writer = multiprocessing.get_context("spawn").Process(
             target=write_blobs, args=(Path(scratch), classes, images, inner)
         )

@@ -27,6 +27,7 @@ from cl_lightning.tasks.samples import FeatureOrigin, Inputs, Samples, Subset
 from cl_lightning.tasks.scenario import BenchmarkName, task_sizes
 from cl_lightning.tasks.scores import Coverage
 from cl_lightning.utils.errors import InputError, some
+from cl_lightning.utils.tables import empty_table
 
 FEATURES_BATCH = 1024  # in scoring
 OWN_DATA = ("validation_share", "images_per_class")  # settings that were for a run's own data alone
@@ -44,7 +45,10 @@ def _only(inputs: Any, rows: Tensor) -> Inputs:
     """Return these ascending rows alone. Consecutive rows of a tensor are not copied."""
     if not isinstance(inputs, Tensor):
         return inputs.subset(rows)
-    return inputs[rows[0] : rows[-1] + 1] if len(rows) and rows[-1] - rows[0] < len(rows) else inputs[rows]
+    if len(rows) and rows[-1] - rows[0] < len(rows):
+        return inputs[rows[0] : rows[-1] + 1]
+    is_table = inputs.ndim == 2 and inputs.dtype == torch.float32 and inputs.is_cpu
+    return torch.index_select(inputs, 0, rows, out=empty_table(len(rows), inputs.shape[1]) if is_table else None)
 
 
 class TaskDataModule(LightningDataModule):

@@ -14,6 +14,7 @@ from cl_lightning.encoders.weights import joint_hash
 from cl_lightning.tasks.distributed import Ranks
 from cl_lightning.tasks.samples import Framing, ImageRef, Layers
 from cl_lightning.utils.errors import InputError
+from cl_lightning.utils.tables import empty_table
 
 
 def _prefix(index: int) -> str:
@@ -144,4 +145,5 @@ class Concatenation(Encoder):
             its_own = columns(*self.parts[index].table(images, keys, names, ranks, are_checked))
             found |= {_prefix(index) + name: values for name, values in its_own.items()}
         widths = {name: found[name].shape[1] for name in outputs}
-        return torch.cat([found[name] for name in widths], dim=1), widths
+        table = empty_table(len(images), sum(widths.values()))
+        return torch.cat([found[name] for name in widths], dim=1, out=table), widths

@@ -21,6 +21,7 @@ from cl_lightning.encoders.tower import Tower
 from cl_lightning.tasks.distributed import Ranks
 from cl_lightning.tasks.samples import UNREADABLE, ImageRef, content_key
 from cl_lightning.utils.errors import InputError
+from cl_lightning.utils.tables import empty_table
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,7 +86,7 @@ def feature_table(
     """Return the outputs that `caches` name side by side, and their widths. A warm cache needs no `tower`."""
     widths = {name: cache.width() for name, cache in caches.items()}
     widths = widths if all(widths.values()) else tower().widths(list(caches))
-    table = torch.empty(len(images), sum(widths.values()))
+    table = empty_table(len(images), sum(widths.values()))
     parts = {name: part.numpy() for name, part in columns(table, widths).items()}
     rows: dict[bytes, list[int]] = {}
     for row in range(len(images))[ranks.mine]:

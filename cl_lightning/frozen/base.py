@@ -14,6 +14,7 @@ from cl_lightning.tasks import TaskModule
 from cl_lightning.tasks.previous_run import PreviousRun
 from cl_lightning.tasks.samples import Layers, Samples
 from cl_lightning.utils.errors import InputError, some
+from cl_lightning.utils.tables import empty_table
 
 PROMPT = "a good photo of a {name}."
 ROWS_AT_ONCE = 256
@@ -87,7 +88,7 @@ class EncoderModule(TaskModule):
                 samples.items, samples.keys, outputs, self.ranks, self.datamodule.screens_images
             )
             return inputs[0]
-        table = torch.empty(len(samples), sum(self.widths.values()))
+        table = empty_table(len(samples), sum(self.widths.values()))
         for start in range(0, len(samples), ROWS_AT_ONCE):
             rows = slice(start, start + ROWS_AT_ONCE)
             found = columns(samples[rows].features(), origin.widths)

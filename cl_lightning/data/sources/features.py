@@ -17,6 +17,7 @@ from cl_lightning.data.sources.source import Source, canonical, numbered
 from cl_lightning.tasks.samples import KINDS, FeatureOrigin, Layers, Samples
 from cl_lightning.utils.errors import InputError, blame
 from cl_lightning.utils.files import check_format, replacing
+from cl_lightning.utils.tables import empty_table
 
 FORMAT_VERSION = 1
 SPLITS = ("train", "test")
@@ -146,7 +147,7 @@ def write_features(
     sizes = [len(samples) for samples in splits]
     for path, samples, rows in zip(feature_files(folder), splits, table.split(sizes), strict=True):
         parts = rows.split(list(origin.widths.values()), dim=1)
-        tensors = {name: part.contiguous() for name, part in zip(origin.widths, parts, strict=True)}
+        tensors = {name: empty_table(*x.shape).copy_(x) for name, x in zip(origin.widths, parts, strict=True)}
         with blame(f"cannot write {path}", *FAULTS), replacing(path) as partial:
             partial.touch()
             mode = partial.stat().st_mode  # `save_file` makes it readable by its owner alone
