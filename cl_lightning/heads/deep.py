@@ -1,9 +1,10 @@
 """The deep head, on outputs from inside the encoder. docs/deep-head.md gives the method, which is in neither paper."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from jsonargparse.typing import PositiveFloat, PositiveInt
@@ -13,12 +14,14 @@ from cl_lightning.heads.deep_fit import MOST_CLASSES, fit_layer
 from cl_lightning.heads.head import Head, Task
 from cl_lightning.heads.lda import discriminants
 from cl_lightning.heads.moments import Moments
+from cl_lightning.heads.settings import Settings
 from cl_lightning.tasks.samples import Layers, places_in_class
 from cl_lightning.utils.errors import InputError, some
 
 TOKENS = ("class_10", "class_11", "class_12", "centre_7", "centre_9", "centre_11", "mean_8", "mean_10")
 BLOCKS = 12
 MOST_FRAMES = 10  # that count as one image. A longer scene, such as a video, shows more than one image does.
+ROWS_AT_ONCE = 4096  # of one class
 
 
 def unit_parts(inputs: Tensor, widths: dict[str, int]) -> Tensor:
@@ -34,6 +37,16 @@ def by_scene(rows: Tensor, scenes: Tensor) -> Tensor:
     parts = numbers * len(rows) + places_in_class(numbers, torch.arange(len(rows))) // MOST_FRAMES
     _, parts, sizes = parts.unique(return_inverse=True, return_counts=True)
     return rows.new_zeros(len(sizes), rows.shape[1]).index_add_(0, parts, rows) / sizes[:, None]
+
+
+def class_rows(task: Task, widths: dict[str, int]) -> Iterator[tuple[int, Tensor]]:
+    """Yield each class's rows on the task's device. A large class comes in parts, so that memory does not grow."""
+    _, firsts, numbers = np.unique(task.scenes, return_index=True, return_inverse=True)
+    order = torch.from_numpy(firsts[numbers]).argsort(stable=True)  # each scene's images follow its first one
+    labels = task.labels[order]
+    for label in labels.unique().tolist():
+        for part in order[labels == label].split(ROWS_AT_ONCE):
+            yield label, by_scene(unit_parts(task.features[part], widths), task.scenes[part]).to(task.device)
 
 
 class DeepHead(Head):
@@ -52,6 +65,7 @@ class DeepHead(Head):
     saved = ("counts", "means", "factors", "panels")
     uses_text = True
     most_classes = MOST_CLASSES
+    settings = Settings()
     weight: Tensor
     bias: Tensor
 
@@ -77,15 +91,16 @@ class DeepHead(Head):
             self.title = "Deep head without inner tokens"
 
     def fit(self, task: Task) -> None:
-        rows = ((label, task.labels == label) for label in task.labels.unique().tolist())
-        parts = ((label, by_scene(unit_parts(task.features[x], self.widths), task.scenes[x])) for label, x in rows)
-        (moments := Moments(self.counts, self.means, self.factors, self.panels)).add(parts, self.rank)  # in place
+        moments = Moments(self.counts, self.means, self.factors, self.panels).to(task.device)
+        moments.add(class_rows(task, self.widths), self.rank)
+        self.counts, self.means, self.factors, self.panels = vars(moments.to(self.weight.device)).values()
         if (count := len(task.classes)) == 1:
             return
         order = sorted(range(count), key=task.classes.__getitem__)  # so that no sample depends on the tasks
         moments, text = moments.in_order(order), torch.zeros(count, 0) if task.text is None else task.text[order]
         found = discriminants(moments, list(self.widths.values()), self.shrinkage)
-        self.weight[order], self.bias[order] = fit_layer(moments, found, text, task.seed)
+        weight, bias = fit_layer(moments, found, text.to(task.device), task.seed, self.settings)
+        self.weight[order], self.bias[order] = weight.cpu(), bias.cpu()
         if not (self.weight.isfinite().all() and self.bias.isfinite().all()):
             raise InputError("The deep head's weights are not finite. Try a higher --model.head.shrinkage.")
 

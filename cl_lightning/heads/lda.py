@@ -8,12 +8,9 @@ import torch
 from torch import Tensor
 
 from cl_lightning.heads.moments import Moments
+from cl_lightning.heads.settings import Settings
 
 EXACT_ROWS, PROBES = 512, 128
-# What CLIP's outputs are like, for as long as no class has a second image to tell (docs/deep-head.md).
-PRIOR_NOISE_RATIO = 2.4  # of an image's squared distance from its class's mean, to that mean's from the centre
-PRIOR_DIMENSIONS = 140  # over which that distance is spread
-PRIOR_IMAGES = 3  # that these two count as
 
 
 class Discriminants(NamedTuple):
@@ -44,7 +41,7 @@ def discriminants(moments: Moments, widths: Sequence[int], shrinkage: float) -> 
     root = torch.linalg.cholesky(matrix)
     # The trace of (Σ + ridge)⁻¹ Σ. With few images the leverage is near 1, and an estimate of all of it too rough.
     exact = torch.stack([*islice(chain.from_iterable(moments.factors), EXACT_ROWS)]).float()
-    signs = torch.randint(2, (len(root), PROBES), generator=torch.Generator().manual_seed(0)) * 2.0 - 1
+    signs = torch.randint(2, (len(root), PROBES), generator=torch.Generator().manual_seed(0)).to(root) * 2 - 1
     probes, solved = signs / ridge.sqrt()[:, None], solve(root, signs * ridge.sqrt()[:, None])
     rest = (solved * (moments.times(probes) - exact.T @ (exact @ probes))).sum() / PROBES  # Hutchinson's estimate
     trace = max(0.0, (torch.linalg.solve_triangular(root, exact.T, upper=False).square().sum() + rest).item() / images)
@@ -52,16 +49,29 @@ def discriminants(moments: Moments, widths: Sequence[int], shrinkage: float) -> 
     return Discriminants(means.mean(0), solve(root, offsets.T), leverage, images * leverage / (1 - leverage))
 
 
-def reliability(scores: Tensor, counts: Tensor, noise: float) -> Tensor:
+def reliability(scores: Tensor, counts: Tensor, noise: float, settings: Settings) -> Tensor:
     """Return the share of each class's score of its own mean that is signal. The rest is its images' own noise."""
-    classes, weights = len(counts), (counts / (counts + PRIOR_NOISE_RATIO)) ** 2
+    prior = settings.noise_ratio
+    classes, weights = len(counts), (counts / (counts + prior)) ** 2
     own, spare = scores.diagonal() * classes / (classes - 1), counts.sum() - classes
     own_noise = noise * ((classes - 2) / counts + (1 / counts).mean()) / (classes - 1)  # the centre has some of all
     signal = ((own - own_noise) @ weights / weights.sum()).clamp(min=noise / 100 + 1e-12)
-    ratio = (spare * noise / signal + PRIOR_IMAGES * PRIOR_NOISE_RATIO) / (spare + PRIOR_IMAGES)
+    ratio = (spare * noise / signal + prior) / (spare + 1)
     # Classes of one image have no say in that ratio. The more of them there are, the less it says about them.
     doubt = (counts == 1).float().mean() / counts
-    return counts / (counts + ratio + doubt * (PRIOR_NOISE_RATIO - ratio))
+    return counts / (counts + ratio + doubt * (prior - ratio))
+
+
+def noise_dimensions(scores: Tensor, settings: Settings) -> Tensor:
+    """Estimate over how many dimensions images vary, from the angles between the classes' means.
+
+    Random directions in d dimensions have a mean squared cosine of 1 / d. Centring explains all angles of three means.
+    """
+    classes, lengths = len(scores), scores.diagonal().clamp(min=1e-12).sqrt()
+    cosines = (scores / lengths / lengths[:, None] + 1 / (classes - 1)).fill_diagonal_(0)
+    pairs = max(classes * (classes - 3) / 2, 0)
+    squares = cosines.square().sum() / 2 * (pairs > 0)
+    return (pairs + settings.prior_pairs) / (squares + settings.prior_pairs / settings.noise_dimensions)
 
 
 def fresh_means(scores: Tensor, reliable: Tensor) -> Tensor:
@@ -70,5 +80,5 @@ def fresh_means(scores: Tensor, reliable: Tensor) -> Tensor:
     A mean's noise is in its class's discriminant and in the centre, so it flatters that class's own row alone.
     """
     count = len(scores)
-    centring, own = torch.eye(count) - 1 / count, scores.diagonal() * count / (count - 1)
+    centring, own = torch.eye(count).to(scores) - 1 / count, scores.diagonal() * count / (count - 1)
     return scores - ((1 - reliable) * own).diag() @ centring

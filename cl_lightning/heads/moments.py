@@ -1,6 +1,6 @@
 """Class statistics: the first and second moments that heads and mechanisms keep in place of images."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -23,17 +23,42 @@ def add_gram(panels: list[Tensor], rows: Tensor) -> None:
     Those are its rows, `PANEL` at a time and up to the diagonal, which halves its size and its cost.
     """
     stops = [min(start + PANEL, rows.shape[1]) for start in range(0, rows.shape[1], PANEL)]
-    panels[:], columns = panels or [torch.zeros((stop - 1) % PANEL + 1, stop) for stop in stops], rows.T.contiguous()
+    panels[:], columns = panels or [rows.new_zeros((n - 1) % PANEL + 1, n) for n in stops], rows.T.contiguous()
     for panel, stop in zip(panels, stops, strict=True):
         panel += linear(columns[stop - len(panel) : stop], columns[:stop])
 
 
 def whole_gram(panels: list[Tensor]) -> Tensor:
-    whole = torch.empty(width := panels[-1].shape[1], width)
+    whole = panels[0].new_empty(width := panels[-1].shape[1], width)
     for panel in panels:
         stop = panel.shape[1]
         whole[stop - len(panel) : stop, :stop], whole[:stop, stop - len(panel) : stop] = panel, panel.T
     return whole
+
+
+def eigen(symmetric: Tensor) -> tuple[Tensor, Tensor]:
+    """Return ascending eigenvalues and their vectors. They are found in float64, which not every device has."""
+    values, vectors = torch.linalg.eigh(symmetric.cpu().double())
+    return values.to(symmetric), vectors.to(symmetric)
+
+
+def whitening(covariance: Tensor, most: int | None = None) -> Tensor:
+    """Return the symmetric inverse root, along the `most` main axes and none that rounding alone spans."""
+    values, vectors = eigen(covariance)
+    factors = torch.where(values > 1e-6 * values[-1].clamp(min=1e-12), values.rsqrt(), 0)
+    factors[: -(most or len(values))] = 0
+    return vectors * factors @ vectors.T
+
+
+def main_range(times: Callable[[Tensor], Tensor], like: Tensor, width: int, passes: int) -> Tensor:
+    """Return orthonormal columns near the leading eigenvectors of a matrix, by subspace iteration.
+
+    `times` multiplies by the matrix, whose size is the length of `like`.
+    """
+    columns = torch.randn(len(like), width, generator=torch.Generator().manual_seed(0)).to(like)
+    for _ in range(passes):
+        columns = torch.linalg.qr(times(columns).cpu()).Q.to(like)  # which not every device can
+    return columns
 
 
 def leading_scatter(rows: Tensor, rank: int) -> Tensor:
@@ -43,10 +68,9 @@ def leading_scatter(rows: Tensor, rank: int) -> Tensor:
     """
     variance = rows.square().mean(0)
     even = rows / (variance + 0.1 * variance.mean() + 1e-20).sqrt()
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        mixtures = torch.svd_lowrank(even, min(rank + 16, *rows.shape))[0][:, :rank]
-    return mixtures.T @ rows
+    span = main_range(lambda x: linear(even, linear(x.T, even.T)), rows, min(rank + 16, *rows.shape), passes=3)
+    reduced = linear(span.T, even.T)
+    return linear((span @ eigen(reduced @ reduced.T)[1][:, -rank:].flip(1)).T, rows.T)
 
 
 @dataclass
@@ -84,7 +108,12 @@ class Moments:
             product[:start] += linear(panel[:, :start].T, x[start:stop].T)
         return product
 
-    def in_order(self, labels: list[int]) -> "Moments":
+    def to(self, device: torch.device) -> Moments:
+        """Return the same moments on a device. Tensors that are there already are shared."""
+        tensors = ([x.to(device) for x in each] for each in (self.means, self.factors, self.panels))
+        return Moments([*self.counts], *tensors)
+
+    def in_order(self, labels: list[int]) -> Moments:
         """Return the same moments, with the classes numbered in this order."""
         counts, means, factors = ([each[label] for label in labels] for each in (self.counts, self.means, self.factors))
         return Moments(counts, means, factors, self.panels)  # type: ignore[arg-type]

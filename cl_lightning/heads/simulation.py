@@ -3,84 +3,105 @@
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from cl_lightning.heads.lda import PRIOR_DIMENSIONS, PRIOR_IMAGES, Discriminants, fresh_means, reliability
-from cl_lightning.heads.moments import Moments
+from cl_lightning.heads.lda import fresh_means, noise_dimensions, reliability
+from cl_lightning.heads.moments import eigen
+from cl_lightning.heads.projection import Projection
+from cl_lightning.heads.settings import Settings
+from cl_lightning.kernels.matmul import linear
 
-POOLED_IMAGES = 40  # that the classes' common covariance counts as, in each class's own
-DRIFT = 0.28  # an image's spread along the way to a similar class, as a share of that way, until its class can tell
-SIMILAR_CLASSES = 2
-MOST_AXES = 512  # along which samples vary. With one for every class, time would grow with the square of the classes.
+MOST_SAMPLES = 400  # of a class, in one draw
 
 
 def _root(covariance: Tensor) -> Tensor:
-    values, vectors = torch.linalg.eigh(covariance.double())
-    return (vectors * values.clamp(min=0).sqrt() @ vectors.T).float()
+    values, vectors = eigen(covariance)
+    return vectors * values.clamp(min=0).sqrt() @ vectors.T
 
 
-def _main_axes(gram: Tensor) -> Tensor:
-    """Return orthonormal columns that span the scores' space, or the part of it in which they vary most."""
-    return torch.eye(len(gram)) if len(gram) <= MOST_AXES else torch.linalg.eigh(gram).eigenvectors[:, -MOST_AXES:]
+def _drifts(seen: Projection, centres: Tensor, pooled: Tensor, settings: Settings) -> Tensor:
+    """Return (classes, drifts, scores): the ways to its similar classes and to the centre, along which a class varies.
 
-
-class SimulatedScores(NamedTuple):
-    """Scores of the shape (classes, samples, classes), and what they were drawn from."""
-
-    visual: Tensor
-    text: Tensor
-    means: Tensor  # of the visual scores, a row a class
-    covariance: Tensor  # of the visual scores about those, over all classes
-    reliable: Tensor  # see `reliability`
-
-
-def simulate(
-    moments: Moments, found: Discriminants, text: Tensor, samples: int, generator: torch.Generator
-) -> SimulatedScores:
-    """Draw from a Gaussian a class, for the discriminants and for the columns of `text` together.
-
-    Learnt images score better than fresh ones, since they shaped the discriminants. So each class's own score is
-    lowered by its mean's noise, and residuals are widened by their leverage, as in generalised cross-validation.
+    A covariance that is borrowed from larger classes lacks the ways in which this class differs from them.
     """
-    counts, means = torch.tensor(moments.counts).float(), torch.stack(moments.means)
-    classes, spare = len(counts), (counts - 1).sum()
-    scores = (means - found.centre) @ found.weight
-    reliable = reliability(scores, counts, found.noise)
-    centres = torch.cat([fresh_means(scores, reliable), (means - found.centre) @ text], dim=1)
+    counts, scores = seen.counts, seen.scores
+    cosines = (scores / scores.diagonal().clamp(min=1e-12).sqrt()).fill_diagonal_(-torch.inf)
+    similar = cosines.topk(min(settings.similar_classes, len(counts) - 1)).indices
+    shares = pooled.sqrt()[:, None] + (pooled[:, None] - pooled[similar]).clamp(min=0) / counts.sqrt()[:, None]
+    borrowed = (pooled - pooled @ counts / counts.sum()).clamp(min=0).sqrt()
+    to_similar = shares[..., None] * (centres[:, None] - centres[similar])
+    to_centre = borrowed[:, None] * (centres - centres.mean(0))
+    return settings.drift * torch.cat([to_similar, to_centre[:, None]], dim=1)
 
-    def normal(width: int) -> Tensor:
-        return torch.randn(classes, samples, width, generator=generator)
 
-    visual_axes, text_axes = _main_axes(scores), _main_axes(text.T @ text)
-    width = visual_axes.shape[1]
-    # A class's covariance is its own leading part, what those parts leave of the common one, and some of all of that.
-    both = torch.cat([found.weight / (1 - found.leverage) @ visual_axes, text @ text_axes], dim=1)
-    common, leading = both.T @ moments.times(both), [factor.float() @ both for factor in moments.factors]
-    all_leading = torch.cat(leading)
-    left = common - all_leading.T @ all_leading
-    pooled = (POOLED_IMAGES / (counts - 1 + POOLED_IMAGES))[:, None, None]
-    noise = torch.stack([torch.randn(samples, len(part), generator=generator) @ part for part in leading])
-    del leading, all_leading
-    noise *= (pooled / POOLED_IMAGES).sqrt()
-    for share, scatter in ((1 - pooled, left), (pooled, common)):
-        noise += share.sqrt() * normal(2 * width) @ _root(scatter / spare.clamp(min=1))
-    visual, textual = noise.split(width, dim=2)
-    prior = scores * ((1 - reliable) * scores.diagonal() * counts).sum() / (classes - 1) / PRIOR_DIMENSIONS
-    prior = visual_axes.T @ prior @ visual_axes
-    visual += normal(width) @ _root(prior * PRIOR_IMAGES / (spare + PRIOR_IMAGES))
-    visual *= (1 + 1 / counts).sqrt()[:, None, None]  # the mean is uncertain too
-    noise = torch.cat([visual @ visual_axes.T, textual @ text_axes.T], dim=2)
-    visual, textual = noise.split(classes, dim=2)
+class Scores(NamedTuple):
+    """Each has the shape (samples, classes, scores)."""
 
-    lengths = scores.diagonal().clamp(min=1e-12).sqrt()
-    similar = (scores / lengths).fill_diagonal_(-torch.inf).topk(min(SIMILAR_CLASSES, classes - 1)).indices
-    similar = similar[:, torch.arange(samples) % similar.shape[1]]
-    # A covariance that is borrowed from larger classes lacks the ways in which this class differs from them.
-    towards_larger = (pooled - pooled[similar, 0]).clamp(min=0) / counts.sqrt()[:, None, None]
-    noise += (centres[:, None] - centres[similar]).mul_(DRIFT * (pooled.sqrt() + towards_larger) * normal(1))
-    borrowed = (pooled - pooled.flatten() @ counts / counts.sum()).clamp(min=0)
-    noise.addcmul_((centres - centres.mean(0))[:, None], DRIFT * borrowed.sqrt() * normal(1))
-    textual *= (1 - 1 / counts).sqrt()[:, None, None]  # nothing was fitted, and the mean holds the rest of the noise
-    noise += centres[:, None]
-    covariance = visual_axes @ ((common[:width, :width] + classes * prior) / (spare + classes)) @ visual_axes.T
-    return SimulatedScores(visual, textual + found.centre @ text, centres[:, :classes], covariance, reliable)
+    visual: Tensor  # the discriminants, then the principal axes
+    text: Tensor
+
+
+class Simulation:
+    """A Gaussian for each class, of the discriminants, the principal axes and the zero-shot logits together.
+
+    A class's covariance is its own leading part, what those parts leave of the common one, and some of all of that.
+
+    Attributes:
+        reliable: See `reliability`.
+        means: Those of the discriminants, a row a class.
+        covariance: That of the discriminants and the principal axes about their means, over all classes.
+    """
+
+    def __init__(self, seen: Projection, settings: Settings, seed: int) -> None:
+        self.seen, self._generator = seen, torch.Generator().manual_seed(seed)
+        counts, scores, axes = seen.counts, seen.scores, seen.visual_axes
+        classes, spare = len(counts), (counts - 1).sum()
+        self._samples = min(settings.samples // classes, MOST_SAMPLES)
+        self.reliable = reliability(scores, counts, seen.noise, settings)
+        self.means = fresh_means(scores, self.reliable)
+
+        noise = ((1 - self.reliable) * scores.diagonal() * counts).sum() / (classes - 1)
+        prior = axes.T @ scores @ axes * noise / noise_dimensions(scores, settings)
+        prior = F.pad(prior, (0, len(seen.common) - len(prior)) * 2)
+        lift = torch.block_diag(axes, torch.eye(seen.widths[1]).to(axes))
+        covariance = (seen.common + classes * prior) / (spare + classes)
+        self.covariance = lift @ covariance[: lift.shape[1], : lift.shape[1]] @ lift.T
+
+        pooled = settings.pooled_images / (counts - 1 + settings.pooled_images)
+        self._leading = seen.leading * (pooled / settings.pooled_images).sqrt()[:, None, None]
+        left = seen.common - (rows := seen.leading.flatten(0, 1)).T @ rows
+        prior = prior / (spare + 1)
+        self._shared = []  # noise that any class may take, and each class's factor on it
+        for share, scatter in ((1 - pooled, left), (pooled, seen.common)):
+            root = _root(scatter / spare.clamp(min=1) + prior)
+            self._shared.append((linear(self._normal(self._samples * classes, len(root)), root), share.sqrt()[:, None]))
+        self._drifts = _drifts(seen, torch.cat([self.means, seen.logits], dim=1), pooled, settings)
+
+    def _normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator).to(self.means)
+
+    def _deviations(self) -> Tensor:
+        """Each draw deals the shared noise out to other classes, which is as good as new and far cheaper."""
+        classes, rank, _ = self._leading.shape
+        noise = (self._normal(classes, self._samples, rank) @ self._leading).transpose(0, 1).contiguous()
+        for shared, factors in self._shared:
+            noise.addcmul_(shared[torch.randperm(len(shared), generator=self._generator)].view_as(noise), factors)
+        return noise
+
+    def _drift(self) -> Tensor:
+        """A sample drifts towards the centre, and towards one of the similar classes."""
+        classes, ways, _ = self._drifts.shape
+        amounts = self._normal(classes, self._samples, ways)
+        amounts[..., :-1] *= F.one_hot(torch.arange(self._samples) % (ways - 1)).to(amounts)
+        return (amounts @ self._drifts).transpose(0, 1)
+
+    def draw(self) -> Scores:
+        seen = self.seen
+        visual, principal, text = self._deviations().split(seen.widths, dim=2)
+        visual_drift, text_drift = self._drift().chunk(2, dim=2)
+        # A mean is uncertain too. But nothing was fitted to the logits, whose mean holds the rest of their noise.
+        wider, narrower = ((1 + sign / seen.counts[:, None]).sqrt() for sign in (1, -1))
+        visual = linear(wider * visual, seen.visual_axes) + visual_drift + self.means
+        text = narrower * (text @ seen.text_axes.T + text_drift) + seen.logits
+        return Scores(torch.cat([visual, wider * principal], dim=2), text)

@@ -10,12 +10,14 @@ from sklearn.linear_model import LogisticRegression
 from torchmetrics.functional.classification import multiclass_calibration_error
 
 from cl_lightning.data.sources.features import read_features
-from cl_lightning.heads import DeepHead
+from cl_lightning.heads import DeepHead, Task, deep
 from cl_lightning.heads import moments as moments_module
 from cl_lightning.heads.deep_fit import fit_layer
-from cl_lightning.heads.lda import discriminants, fresh_means
+from cl_lightning.heads.lda import discriminants, fresh_means, noise_dimensions
 from cl_lightning.heads.moments import Moments, leading_scatter
-from cl_lightning.heads.simulation import simulate
+from cl_lightning.heads.projection import principal_axes, project
+from cl_lightning.heads.settings import Settings
+from cl_lightning.heads.simulation import Simulation
 from cl_lightning.tasks.samples import KINDS, Layers
 from cl_lightning.utils.errors import InputError
 
@@ -26,9 +28,9 @@ def moments_of(x, labels, rank=64):
     return moments
 
 
-def fitted(x, labels, text):
+def fitted(x, labels, text, **settings):
     moments = moments_of(x, labels)
-    return fit_layer(moments, discriminants(moments, [x.shape[1]], 0.3), text, seed=0)
+    return fit_layer(moments, discriminants(moments, [x.shape[1]], 0.3), text, 0, Settings(**settings))
 
 
 def blobs(centres, count, spread=None):
@@ -89,9 +91,8 @@ def test_simulated_scores_are_those_of_fresh_images_not_of_the_learnt_ones():
     (x, labels), (fresh, _) = blobs(centres, 200), blobs(centres, 500)
     moments = moments_of(x, labels)
     found = discriminants(moments, [600], 0.05)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("cl_lightning.heads.simulation.DRIFT", 0)  # which these blobs lack
-        drawn = simulate(moments, found, torch.zeros(600, 5), 500, torch.Generator().manual_seed(0)).visual
+    seen = project(moments, found, torch.zeros(600, 0), torch.zeros(600, 5), most_axes=5)
+    drawn = Simulation(seen, Settings(drift=0), seed=0).draw().visual.transpose(0, 1)  # blobs have no drift
 
     def separation(scores):
         own = scores.diagonal(dim1=0, dim2=2)
@@ -113,6 +114,42 @@ def test_fresh_means_are_the_scores_of_the_true_means_however_uneven_the_classes
     torch.testing.assert_close(fresh_means(scores, reliable), (true - means.mean(0)) @ offsets.T, atol=0.04, rtol=0)
 
 
+@pytest.mark.parametrize("dimensions", [20, 300])
+def test_the_angles_between_means_tell_their_dimensions(dimensions):
+    means = torch.randn(60, dimensions)
+    offsets = means - means.mean(0)
+    assert noise_dimensions(offsets @ offsets.T, Settings()).item() == pytest.approx(dimensions, rel=0.15)
+
+
+def test_principal_axes_follow_the_largest_spread_and_tell_no_class_apart():
+    spread = torch.ones(3, 30).index_fill(1, torch.tensor([4, 9]), 10)
+    x, labels = blobs(torch.randn(3, 30), 500, spread)
+    moments = moments_of(x, labels)
+    axes = principal_axes(moments, found := discriminants(moments, [30], 0.3), most=2)
+    assert ((torch.stack(moments.means) - found.centre) @ axes).abs().max() < 1e-4
+    assert torch.linalg.svdvals(axes[[4, 9]]).min() > 0.95
+
+
+def test_a_class_that_comes_in_parts_has_the_moments_of_the_whole(monkeypatch):
+    x, labels = blobs(torch.randn(2, 8), [50, 7])
+    task, found = Task(x, labels, ["a", "b"], torch.arange(57), None, 0), []
+    for rows, parts in ((50, 2), (16, 5)):
+        monkeypatch.setattr(deep, "ROWS_AT_ONCE", rows)
+        classes = [*deep.class_rows(task, {"features": 8})]
+        (moments := Moments()).add(classes, rank=8)
+        assert len(classes) == parts
+        found.append([moments.counts, moments.means, moments.scatter()])
+    torch.testing.assert_close(*found)
+
+
+def test_the_order_of_the_images_changes_only_the_rounding():
+    torch.manual_seed(0)
+    x, labels = blobs(0.3 * torch.randn(4, 40), 12)
+    order = torch.randperm(len(x))
+    found = [F.linear(x, *fitted(x[rows], labels[rows], torch.zeros(4, 40))) for rows in (order, order.flip(0))]
+    torch.testing.assert_close(*(each.softmax(1) for each in found), atol=2e-3, rtol=0)
+
+
 @pytest.mark.parametrize("small", [3, 8])
 def test_lone_images_keep_their_recall_when_other_classes_grow(small):
     torch.manual_seed(0)
@@ -131,19 +168,17 @@ def test_lone_images_keep_their_recall_when_other_classes_grow(small):
 def test_from_moments_it_matches_a_regression_on_the_images_and_is_calibrated():
     centres, spread = 0.5 * torch.randn(8, 20), (0.6 * torch.randn(8, 20)).exp()
     (x, labels), (fresh, expected) = blobs(centres, 1500, spread), blobs(centres, 1000, spread)
-    logits = F.linear(fresh, *fitted(x, labels, torch.zeros(8, 20)))
+    logits = F.linear(fresh, *fitted(x, labels, torch.zeros(8, 20), sharpening=1))  # blobs have the samples' tails
     reference = LogisticRegression(max_iter=500).fit(x, labels).score(fresh, expected)
     assert (logits.argmax(1) == expected).double().mean() > reference - 0.01
     assert multiclass_calibration_error(logits.softmax(1), expected, 8) < 0.04
 
 
-def test_with_more_classes_than_axes_it_stays_accurate_and_calibrated(monkeypatch):
-    for name, value in (("simulation.MOST_AXES", 20), ("deep_fit.MOST_AXES", 20), ("deep_fit.RESIDUAL_CLASSES", 4)):
-        monkeypatch.setattr(f"cl_lightning.heads.{name}", value)
-    monkeypatch.setattr("cl_lightning.heads.deep_fit.SAMPLES", 1600)  # all as 1,000 classes would have it
+def test_with_more_classes_than_axes_it_stays_accurate_and_calibrated():
+    effort = {"most_axes": 20, "principal_axes": 8, "samples": 1600}  # as 1,000 classes would have it
     centres = 0.55 * torch.randn(40, 60)
     (x, labels), (fresh, expected) = blobs(centres, 200), blobs(centres, 100)
-    logits = F.linear(fresh, *fitted(x, labels, torch.zeros(40, 60)))
+    logits = F.linear(fresh, *fitted(x, labels, torch.zeros(40, 60), **effort))
     reference = LinearDiscriminantAnalysis().fit(x, labels).score(fresh, expected)
     assert (logits.argmax(1) == expected).double().mean() > reference - 0.01
     assert multiclass_calibration_error(logits.softmax(1), expected, 40) < 0.06

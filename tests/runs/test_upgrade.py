@@ -118,7 +118,10 @@ def test_an_unfinished_deep_head_of_format_2_resumes_by_its_old_command(run):
     for folder in (run, "whole"):
         main([*command, f"--run_dir={folder}"])
     assert toys.results_of(run)["accuracy_matrix"] == toys.results_of(Path("whole"))["accuracy_matrix"]
-    torch.testing.assert_close(*(read_checkpoint(Path(each, "last.ckpt"))["head"] for each in (run, "whole")))
+    heads = [read_checkpoint(Path(each, "last.ckpt"))["head"] for each in (run, "whole")]
+    for head in heads:  # a factor's rows have arbitrary signs
+        head["factors"] = [factor.float().T @ factor.float() for factor in head["factors"]]
+    torch.testing.assert_close(*heads, atol=1e-4, rtol=1e-3)  # the factors have 16 bits
 
 
 @pytest.mark.parametrize("version", ["v1", "v2", "v4"])
