@@ -93,6 +93,19 @@ ENCODER_OVERLAYS = [name for name, base in OVERLAYS.items() if encoder_of(base, 
 CLIP_OVERLAYS = [name for name in OVERLAYS if name not in (*VIM_OVERLAYS, *ENCODER_OVERLAYS)]
 
 
+def _family(arguments):
+    return type(Encoder(arguments["model"]).weights).__module__.rpartition(".")[2]
+
+
+def distinct_overlays():
+    """Leave out the overlays whose encoders become the same toys as those of another."""
+    found = {}
+    for name, base in OVERLAYS.items():
+        arguments = encoder_of(base, name)["init_args"] if name in ENCODER_OVERLAYS else None
+        found.setdefault(tuple(map(_family, arguments.get("encoders", [arguments]))) if arguments else name, name)
+    return [*found.values()]
+
+
 def write_clip(folder, quick_gelu=True, seed=0, preprocess=None, **vision):
     """Write a tiny open_clip repository, and return the name that opens it."""
     text = {"context_length": 32, "width": 16, "heads": 2, "layers": 1}
@@ -117,7 +130,7 @@ def on_toy_encoders(overlay, folder):
         if "encoders" in arguments:
             parts = [toy(part, place / str(index)) for index, part in enumerate(arguments["encoders"])]
             return settings | {"init_args": {"encoders": parts}}
-        write = writers.get(type(Encoder(arguments["model"]).weights).__module__.rpartition(".")[2])
+        write = writers.get(_family(arguments))
         small = {"model": write(place), "image_size": None} if write else {}
         return {
             "class_path": "cl_lightning.encoders.Encoder",

@@ -10,7 +10,7 @@ import toys
 
 from cl_lightning.cli import main
 
-METHODS = ["base/hdsd.yaml", *toys.OVERLAYS]
+METHODS = ["base/hdsd.yaml", *toys.distinct_overlays()]
 STEP = "cl_lightning.tasks:TaskModule.on_train_batch_end"
 FUSION = "cl_lightning.tasks:TaskModule._broadcast_weights"  # as a task has begun, and as it has ended
 SCORING = "cl_lightning.tasks:TaskModule.validation_step"

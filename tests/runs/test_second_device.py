@@ -26,7 +26,7 @@ def bundled_methods():
     for name in (name for name in config.bundled() if name not in toys.OVERLAYS):
         settings = toys.settings_of(name)
         experiments.setdefault(frozenset(x for key, x in settings.items() if key.endswith("class_path")), name)
-    return {name: [base, name] for name, base in toys.OVERLAYS.items()} | {
+    return {name: [toys.OVERLAYS[name], name] for name in toys.distinct_overlays()} | {
         name: [name] for name in experiments.values()
     }
 
