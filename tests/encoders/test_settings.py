@@ -32,6 +32,10 @@ def side_by_side(*encoders):
         ("in21k", ["vit_base_patch16_224.augreg_in21k", "augreg_in21k"]),
         ("dinov2_s", [DINO, "lvd142m", "224"]),
         ("dinov2_b", ["vit_base_patch14_dinov2.lvd142m", "lvd142m", "224"]),
+        ("dinov2_l", ["vit_large_patch14_dinov2.lvd142m", "lvd142m", "224"]),
+        ("best", ["vit_large_patch14_dinov2.lvd142m", "lvd142m", "224"]),
+        ("fast", [DINO, "lvd142m", "182"]),
+        ("clip", ["ViT-B-16-quickgelu", "openai"]),
         ("clip_dinov2_s", [f"ViT-B-16-quickgelu + {DINO}", "openai + lvd142m", "null + 224"]),
     ],
 )
