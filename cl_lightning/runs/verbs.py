@@ -78,7 +78,8 @@ def fit(settings: config.Settings, name: str, flags: Sequence[str], weights: Seq
     started = time.monotonic()
     experiment = Experiment("fit", settings, flags, weights)
     data = experiment.datamodule
-    name += f"_{data.root.name}" if data.root and name == "folder" else ""  # which says nothing of the data by itself
+    if data.root and name.partition("+")[0] == "folder":  # which says nothing of the data by itself
+        name += f"_{data.root.name}"
     path = Path(experiment.config.run_dir or f"runs/{name}_seed{experiment.config.seed_everything}").expanduser()
     outcome = _train(experiment, path, started)
     if outcome.is_shown:
