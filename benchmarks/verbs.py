@@ -61,10 +61,10 @@ def measure(classes: list[Path], photographs: list[str], rounds: int) -> list[li
     link(classes[2:12], "ten", 5)
     link(classes, "all", 5)
     cold = {"encode, 10 images": "--data.root=two --out=a", "encode, 1,000 images": "--data.root=all --out=b"}
-    rows = [[name, seconds(partial(command, f"encode -c folder {flags}"))] for name, flags in cold.items()]
+    rows = [[name, seconds(partial(command, f"encode -c folder -c clip {flags}"))] for name, flags in cold.items()]
     jobs = {  # {} differs between the two ways to run it
-        "fit, 2 classes": "fit -c folder --data.root=two --run_dir=two{}",
-        "fit, 200 classes": "fit -c folder --data.root=all --run_dir=all{}",
+        "fit, 2 classes": "fit -c folder -c clip --data.root=two --run_dir=two{}",
+        "fit, 200 classes": "fit -c folder -c clip --data.root=all --run_dir=all{}",
         "fit, HDSD in 40 tasks": "fit -c base/hdsd --data.root=all --data.increment=5 --run_dir=forty{}",
         "test, that run": "test forty{}",
         "learn, 10 classes": "learn two{0} ten --run_dir=twelve{0}",
@@ -74,7 +74,7 @@ def measure(classes: list[Path], photographs: list[str], rounds: int) -> list[li
         "report, 100 runs of 40 tasks as HTML": "report many --out=page{}.html",
         "configs": "configs",
     }
-    in_process("fit -c folder --data.root=two --run_dir=imports")
+    in_process("fit -c folder -c clip --data.root=two --run_dir=imports")
     for name, line in jobs.items():
         for seed in range(100 * ("many" in line)):
             shutil.copytree("forty0", f"many/{seed}", ignore=shutil.ignore_patterns("*.ckpt", "events*"))

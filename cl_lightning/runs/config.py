@@ -141,6 +141,7 @@ def load(names: Sequence[str]) -> Merged:
             if replacer not in (None, name) and "replaces" not in layer and "class_path" in layer.get("model", {}):
                 raise InputError(f"{replacer} is an overlay, and {name} would undo it. Put it after that one.")
             replacer = name if "replaces" in layer else replacer
+            given = flatten(layer)  # before it takes in what it keeps of the earlier layers
             merged = _apply(merged, layer, name, last_on)
             named = layer.get("mechanisms", {})
             for key, asker in asked_for.items():
@@ -149,7 +150,7 @@ def load(names: Sequence[str]) -> Merged:
             asked_for |= {key: name for key, value in named.items() if value is True}
             own = special.get(flatten(merged).get("data.benchmark"), {})
             merged = _apply(merged, own, name, last_on)
-            files |= dict.fromkeys(flatten(layer) | flatten(own), path)
+            files |= dict.fromkeys(given | flatten(own), path)
     return Merged(merged, files)
 
 

@@ -26,6 +26,7 @@ from cl_lightning.encoders.settings import located
 from cl_lightning.runs import launch
 from cl_lightning.runs.config import Settings, flatten
 from cl_lightning.runs.config_errors import explain, refuse_nulls, tidy_help
+from cl_lightning.runs.default_encoder import give_way
 from cl_lightning.runs.folder import CheckpointIO
 from cl_lightning.runs.upgrade import upgrade_flags
 from cl_lightning.tasks import Mechanism, TaskModule
@@ -95,6 +96,7 @@ class Experiment(LightningCLI):
     def __init__(self, verb: str, settings: Settings, flags: Sequence[str] = (), weights: Sequence[Path] = ()) -> None:
         _quieten_lightning()
         flags = upgrade_flags(settings, flags)
+        give_way(settings, flags)
         _find_own_code(settings)
         self._settings, self._flags, self._weights = settings, flags, weights
         self._configured = list(settings.get("mechanisms", {}))

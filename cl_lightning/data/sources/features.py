@@ -120,6 +120,13 @@ def read_features(folder: Path) -> Source:
     return Source(classes, train, test, origin)
 
 
+def encoder_of(folder: Path) -> str | None:
+    """Name the model whose features a folder holds, if any. A damaged file is left for `read_features` to report."""
+    with suppress(*FAULTS), safe_open(feature_files(folder)[0], "pt") as file:
+        return (file.metadata() or {}).get("model")
+    return None
+
+
 def refuse_overwriting(folder: Path) -> None:
     """Only the first half of a features folder, which an interrupted `encode` leaves, may be written again."""
     train, test = feature_files(folder)
