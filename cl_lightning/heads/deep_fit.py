@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cl_lightning.heads.lda import Discriminants
-from cl_lightning.heads.moments import Moments, whitening
+from cl_lightning.heads.linalg import whitening
+from cl_lightning.heads.moments import Moments
 from cl_lightning.heads.projection import Projection, principal_axes, project
 from cl_lightning.heads.settings import Settings
 from cl_lightning.heads.simulation import Scores, Simulation

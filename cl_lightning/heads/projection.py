@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from cl_lightning.heads.lda import Discriminants
-from cl_lightning.heads.moments import Moments, eigen, main_range, whitening
+from cl_lightning.heads.linalg import eigen, main_range, whitening
+from cl_lightning.heads.moments import Moments
 from cl_lightning.kernels.matmul import linear
 
 IMAGES_PER_AXIS = 20

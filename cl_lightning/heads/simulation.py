@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cl_lightning.heads.lda import fresh_means, noise_dimensions, reliability
-from cl_lightning.heads.moments import eigen
+from cl_lightning.heads.linalg import eigen
 from cl_lightning.heads.projection import Projection
 from cl_lightning.heads.settings import Settings
 from cl_lightning.kernels.matmul import linear
