@@ -120,8 +120,8 @@ def test_an_unfinished_deep_head_of_format_2_resumes_by_its_old_command(run):
     assert toys.results_of(run)["accuracy_matrix"] == toys.results_of(Path("whole"))["accuracy_matrix"]
     heads = [read_checkpoint(Path(each, "last.ckpt"))["head"] for each in (run, "whole")]
     for head in heads:  # a factor's rows have arbitrary signs
-        head["factors"] = [factor.float().T @ factor.float() for factor in head["factors"]]
-    torch.testing.assert_close(*heads, atol=1e-4, rtol=1e-3)  # the factors have 16 bits
+        head["factors"] = [factor * factor.sum(1, keepdim=True).sign() for factor in head["factors"]]
+    torch.testing.assert_close(*heads)
 
 
 @pytest.mark.parametrize("version", ["v1", "v2", "v4"])
