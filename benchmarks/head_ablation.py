@@ -16,10 +16,8 @@ from tabulate import tabulate
 
 from cl_lightning.heads import DeepHead
 from cl_lightning.heads.deep import class_rows, unit_parts
-from cl_lightning.heads.deep_fit import regress
-from cl_lightning.heads.lda import discriminants
+from cl_lightning.heads.deep_fit import fit_layer
 from cl_lightning.heads.moments import Moments
-from cl_lightning.heads.projection import principal_axes, project
 
 WITHOUT = [  # each switches one thing off
     {"noise_ratio": 0.1},
@@ -35,43 +33,28 @@ WITHOUT = [  # each switches one thing off
 ]
 
 
-def problems(classes: int) -> dict[str, list[int]]:
+def problems(classes: int) -> list[list[int]]:
     """Return each problem's images a class. A class that has fewer gives all that it has."""
-    some = min(classes, 10)
-    return {
-        "1": [1] * some,
-        "5": [5] * some,
-        "3 × 1": [1] * 3 + [200] * (some - 3),
-        "Most × 1": [1] * (some - 2) + [200] * 2,
-        "8 to 50": [8 + 42 * n // (some - 1) for n in range(some)],
-        "All × 20": [20] * min(classes, 30),
-        "All × 200": [200] * min(classes, 30),
-    }
+    some, most = min(classes, 10), min(classes, 30)
+    even = [[1] * some, [5] * some, [20] * most, [200] * most]
+    rising = [8 + 42 * n // (some - 1) for n in range(some)]
+    return [*even, rising, [1] * 3 + [200] * (some - 3), [1] * (some - 2) + [200] * 2]
 
 
 def logits_under(draw: Draw, variants: list[dict[str, int | float]]) -> Iterator[torch.Tensor]:
-    """Do what `DeepHead.fit` does, but the slow steps once, since the variants do not change them."""
-    head, task, moments = DeepHead(), draw.task, Moments()
-    moments.add(class_rows(task, draw.widths), head.rank)
-    found = discriminants(moments, [*draw.widths.values()], head.shrinkage)
-    text = torch.zeros(len(task.classes), 0) if task.text is None else task.text
-    prompts = F.pad(text - text.mean(0), (0, len(found.centre) - text.shape[1])).T
-    principal = principal_axes(moments, found, head.settings.principal_axes)
-    seen, rows = (
-        project(moments, found, principal, prompts, head.settings.most_axes),
-        unit_parts(draw.scored, draw.widths),
-    )
-    visual, named = (rows - found.centre) @ torch.cat([found.weight, principal], dim=1), rows @ prompts
+    """The slow steps of the fit run once, since the variants do not change them."""
+    (head := DeepHead()).widths, moments = draw.widths, Moments()
+    moments.add(class_rows(draw.task, draw.widths), head.rank)
+    seen, rows = head.projection(moments, draw.task.text), unit_parts(draw.scored, draw.widths)
     for variant in variants:
-        fitted = regress(seen, replace(head.settings, **variant), task.seed)
-        yield visual @ fitted.weight + named * fitted.named + fitted.bias
+        yield F.linear(rows, *fit_layer(seen, replace(head.settings, **variant), draw.task.seed))
 
 
 def main(features: list[Path], draws: int = 2, variants: list[dict[str, int | float]] = WITHOUT, seed: int = 0):
     """Print the mean scores over all folders and problems, with names and without, and the worst calibration error."""
     variants, scores = [{}, *variants], defaultdict(list)
     for pool in map(Pool, features):
-        for counts in problems(pool.classes).values():
+        for counts in problems(pool.classes):
             for is_named in (False,) if pool.text is None else (False, True):
                 drawn = [pool.draw(counts, is_named, seed + n) for n in range(draws)]
                 for index, logits in enumerate(zip(*(logits_under(each, variants) for each in drawn), strict=True)):

@@ -14,6 +14,7 @@ from cl_lightning.heads.deep_fit import MOST_CLASSES, fit_layer
 from cl_lightning.heads.head import Head, Task
 from cl_lightning.heads.lda import discriminants
 from cl_lightning.heads.moments import Moments
+from cl_lightning.heads.projection import Projection, project
 from cl_lightning.heads.settings import Settings
 from cl_lightning.tasks.samples import Layers, places_in_class
 from cl_lightning.utils.errors import InputError, some
@@ -90,16 +91,20 @@ class DeepHead(Head):
         if not self.describe()["inner_tokens"]:
             self.title = "Deep head without inner tokens"
 
+    def projection(self, moments: Moments, text: Tensor | None) -> Projection:
+        found = discriminants(moments, list(self.widths.values()), self.shrinkage)
+        text = torch.zeros(len(moments.counts), 0) if text is None else text
+        return project(moments, found, text.to(found.weight), self.settings)
+
     def fit(self, task: Task) -> None:
         moments = Moments(self.counts, self.means, self.factors, self.panels).to(task.device)
         moments.add(class_rows(task, self.widths), self.rank)
         self.counts, self.means, self.factors, self.panels = vars(moments.to(self.weight.device)).values()
-        if (count := len(task.classes)) == 1:
+        if len(task.classes) == 1:
             return
-        order = sorted(range(count), key=task.classes.__getitem__)  # so that no sample depends on the tasks
-        moments, text = moments.in_order(order), torch.zeros(count, 0) if task.text is None else task.text[order]
-        found = discriminants(moments, list(self.widths.values()), self.shrinkage)
-        weight, bias = fit_layer(moments, found, text.to(task.device), task.seed, self.settings)
+        order = sorted(range(len(task.classes)), key=task.classes.__getitem__)  # so that no sample depends on the tasks
+        seen = self.projection(moments.in_order(order), None if task.text is None else task.text[order])
+        weight, bias = fit_layer(seen, self.settings, task.seed)
         self.weight[order], self.bias[order] = weight.cpu(), bias.cpu()
         if not (self.weight.isfinite().all() and self.bias.isfinite().all()):
             raise InputError("The deep head's weights are not finite. Try a higher --model.head.shrinkage.")

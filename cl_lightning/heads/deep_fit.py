@@ -6,10 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cl_lightning.heads.lda import Discriminants
 from cl_lightning.heads.linalg import whitening
-from cl_lightning.heads.moments import Moments
-from cl_lightning.heads.projection import Projection, principal_axes, project
+from cl_lightning.heads.projection import Projection
 from cl_lightning.heads.settings import Settings
 from cl_lightning.heads.simulation import Scores, Simulation
 from cl_lightning.kernels.matmul import linear
@@ -95,7 +93,7 @@ def _inverse_temperature(fitted: Regression, samples: Scores) -> Tensor:
     return factor
 
 
-def regress(seen: Projection, settings: Settings, seed: int) -> Regression:
+def _regress(seen: Projection, settings: Settings, seed: int) -> Regression:
     """It is two gains, which suit few images and fade with more, plus a residual regression, which does the reverse."""
     simulation, counts = Simulation(seen, settings, seed), seen.counts
     plain, named = _gains(simulation, simulation.draw(), settings)
@@ -112,12 +110,8 @@ def regress(seen: Projection, settings: Settings, seed: int) -> Regression:
     return Regression(*(sharper * each for each in fitted))
 
 
-def fit_layer(
-    moments: Moments, found: Discriminants, text: Tensor, seed: int, settings: Settings
-) -> tuple[Tensor, Tensor]:
-    """Return the head's weight and bias. `text` has the zero-shot weights, a row a class, for the first columns."""
-    prompts = F.pad(text - text.mean(0), (0, len(found.centre) - text.shape[1])).T
-    principal = principal_axes(moments, found, settings.principal_axes)
-    fitted = regress(project(moments, found, principal, prompts, settings.most_axes), settings, seed)
-    weight = torch.cat([found.weight, principal], dim=1) @ fitted.weight
-    return (weight + fitted.named * prompts).T.contiguous(), fitted.bias - found.centre @ weight
+def fit_layer(seen: Projection, settings: Settings, seed: int) -> tuple[Tensor, Tensor]:
+    """Return the head's weight and bias."""
+    fitted = _regress(seen, settings, seed)
+    weight = seen.weight @ fitted.weight
+    return (weight + fitted.named * seen.prompts).T.contiguous(), fitted.bias - seen.centre @ weight

@@ -15,7 +15,7 @@ from cl_lightning.heads import moments as moments_module
 from cl_lightning.heads.deep_fit import fit_layer
 from cl_lightning.heads.lda import discriminants, fresh_means, noise_dimensions
 from cl_lightning.heads.moments import Moments, leading_scatter
-from cl_lightning.heads.projection import principal_axes, project
+from cl_lightning.heads.projection import project
 from cl_lightning.heads.settings import Settings
 from cl_lightning.heads.simulation import Simulation
 from cl_lightning.tasks.samples import KINDS, Layers
@@ -29,8 +29,8 @@ def moments_of(x, labels, rank=64):
 
 
 def fitted(x, labels, text, **settings):
-    moments = moments_of(x, labels)
-    return fit_layer(moments, discriminants(moments, [x.shape[1]], 0.3), text, 0, Settings(**settings))
+    moments, settings = moments_of(x, labels), Settings(**settings)
+    return fit_layer(project(moments, discriminants(moments, [x.shape[1]], 0.3), text, settings), settings, seed=0)
 
 
 def blobs(centres, count, spread=None):
@@ -91,7 +91,7 @@ def test_simulated_scores_are_those_of_fresh_images_not_of_the_learnt_ones():
     (x, labels), (fresh, _) = blobs(centres, 200), blobs(centres, 500)
     moments = moments_of(x, labels)
     found = discriminants(moments, [600], 0.05)
-    seen = project(moments, found, torch.zeros(600, 0), torch.zeros(600, 5), most_axes=5)
+    seen = project(moments, found, torch.zeros(5, 0), Settings(principal_axes=0))
     drawn = Simulation(seen, Settings(drift=0), seed=0).draw().visual.transpose(0, 1)  # blobs have no drift
 
     def separation(scores):
@@ -125,7 +125,8 @@ def test_principal_axes_follow_the_largest_spread_and_tell_no_class_apart():
     spread = torch.ones(3, 30).index_fill(1, torch.tensor([4, 9]), 10)
     x, labels = blobs(torch.randn(3, 30), 500, spread)
     moments = moments_of(x, labels)
-    axes = principal_axes(moments, found := discriminants(moments, [30], 0.3), most=2)
+    found = discriminants(moments, [30], 0.3)
+    axes = project(moments, found, torch.zeros(3, 0), Settings(principal_axes=2)).weight[:, 3:]
     assert ((torch.stack(moments.means) - found.centre) @ axes).abs().max() < 1e-4
     assert torch.linalg.svdvals(axes[[4, 9]]).min() > 0.95
 
