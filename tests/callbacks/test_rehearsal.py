@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 
 from cl_lightning.callbacks import Er, Lucir, Snapshot, XDer
 from cl_lightning.callbacks.finetune.er import reservoir
-from cl_lightning.callbacks.finetune.lucir import herd, margin_ranking
+from cl_lightning.callbacks.finetune.lucir import margin_ranking
 from cl_lightning.callbacks.finetune.rehearsal import balanced
 from cl_lightning.callbacks.finetune.xder import excess, implant, supervised_contrast
+from cl_lightning.heads.herding import herd
 from cl_lightning.tasks import Mechanism
 
 

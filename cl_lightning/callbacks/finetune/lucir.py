@@ -11,6 +11,7 @@ from cl_lightning.callbacks.finetune.rehearsal import Rehearsal
 from cl_lightning.callbacks.finetune.snapshot import Snapshot
 from cl_lightning.finetune import FineTuneModule
 from cl_lightning.finetune.cosine_head import CosineHead
+from cl_lightning.heads.herding import herd
 from cl_lightning.tasks import Batch, Step
 from cl_lightning.utils.errors import InputError
 
@@ -19,19 +20,6 @@ def margin_ranking(cosines: Tensor, labels: Tensor, new_labels: range, rivals: i
     """Eq. 8: how far each exemplar's own cosine falls short of beating its nearest new classes' by `margin`."""
     nearest = cosines[:, new_labels.start : new_labels.stop].topk(min(rivals, len(new_labels))).values
     return (margin - cosines.gather(1, labels[:, None]) + nearest).relu().sum(1)
-
-
-def herd(features: Tensor, count: int) -> Tensor:
-    """Return up to `count` rows, each of which brings the mean of those so far nearest to the mean of all."""
-    chosen: list[int] = []
-    mean, wanted = features.mean(0), torch.zeros_like(features[0])
-    for _ in range(min(count, len(features))):
-        wanted += mean
-        misses = (features - wanted).square().sum(1)
-        misses[chosen] = math.inf
-        chosen.append(int(misses.argmin()))
-        wanted -= features[chosen[-1]]
-    return torch.tensor(chosen)
 
 
 class Lucir(Rehearsal):
