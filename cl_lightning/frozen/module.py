@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from cl_lightning import heads
 from cl_lightning.encoders import Encoder
+from cl_lightning.encoders.prompts import prompt_names
 from cl_lightning.frozen.base import PROMPT, EncoderModule
 from cl_lightning.heads import Head, Task, TextCosine
 from cl_lightning.tasks import Batch, Mechanism, loop
@@ -61,6 +62,9 @@ class FrozenModule(EncoderModule):
     def titles(self) -> list[str]:
         return [title_of(self.head), *super().titles()]
 
+    def exemplars(self) -> int:
+        return self.head.exemplars + super().exemplars()
+
     def findings(self) -> dict[str, Any]:
         return self.head.describe() | super().findings()
 
@@ -76,6 +80,8 @@ class FrozenModule(EncoderModule):
         if head.needs_text:
             self.demand_text(title_of(head))
         self.open_encoder(with_text=head.uses_text and self.encoder.has_text)
+        if self.trainer.state.fn == "fit":
+            head.check(self.encoder, self.scenario.classes)
         if not self.widths:
             layers = self.data.origin.layers if self.data.origin else self.encoder.layers(self.ranks.device)
             self.widths = self.widths_of(self.outputs(layers))
@@ -136,7 +142,8 @@ class FrozenModule(EncoderModule):
     def _fit_head(self, features: Tensor, labels: Tensor, scenes: Tensor) -> None:
         seen, before = self.new_labels.stop, _fixed_parts(self.head)
         text = self.logit_scale * self.text[:seen].cpu() if hasattr(self, "text") else None
-        task = Task(features, labels, self.scenario.classes[:seen], scenes, text, self.seed, self.device)
+        classes, names = self.scenario.classes, prompt_names(self.scenario.classes, self.scenario.task_sizes)
+        task = Task(features, labels, classes[:seen], scenes, text, self.seed, self.device, names[:seen], self.encoder)
         with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast(self.device.type, enabled=False):
             self.head.cpu().fit(task)
         _check_state(self.head, before)

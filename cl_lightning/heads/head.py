@@ -2,12 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from cl_lightning.tasks.samples import Layers
+
+if TYPE_CHECKING:
+    from cl_lightning.encoders import Encoder
 
 
 class Task(NamedTuple):
@@ -20,6 +23,8 @@ class Task(NamedTuple):
     text: Tensor | None  # the zero-shot weights of `classes`, where the head `uses_text` and the encoder has text
     seed: int  # of the run
     device: torch.device = torch.device("cpu")  # the module's, on which `fit` may do its heavy work
+    names: Sequence[str] = ()  # `classes`, as a prompt spells them
+    encoder: Encoder | None = None  # for a head that encodes texts of its own
 
 
 class Head(nn.Module, ABC):
@@ -34,11 +39,15 @@ class Head(nn.Module, ABC):
     uses_text: ClassVar[bool] = False
     needs_text: ClassVar[bool] = False  # whether an encoder without text is refused
     most_classes: ClassVar[int | None] = None
+    exemplars = 0  # old images whose features it keeps, which a run's results state
     widths: dict[str, int]  # of its `outputs`, which are set before `build`
 
     def outputs(self, layers: Sequence[Layers]) -> list[str]:
         """Name the outputs that it reads, given the inner layers of each encoder. By default, their final features."""
         return [f"{each.prefix}features" for each in layers]
+
+    def check(self, encoder: Encoder, classes: Sequence[str]) -> None:
+        """Refuse an encoder or classes that it could not be fitted to, before any image is encoded."""
 
     @abstractmethod
     def build(self, classes: int, width: int) -> None:

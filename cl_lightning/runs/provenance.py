@@ -57,7 +57,7 @@ def collect(module: TaskModule, metrics: TaskMetrics, settings: Settings, conten
             "content_hash": contents,
             **module.findings(),
             "seed": module.seed,
-            "exemplars": sum(mechanism.exemplars for mechanism in module.mechanisms),
+            "exemplars": module.exemplars(),
             "versions": {"python": platform.python_version()} | {name: version(name) for name in PACKAGES},
             "hardware": {
                 "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,

@@ -81,6 +81,10 @@ class TaskModule(LightningModule, ABC):
         """Name the parts of the run's method."""
         return [title for mechanism in self.mechanisms if (title := title_of(mechanism))]
 
+    def exemplars(self) -> int:
+        """Return how many old images the method may keep."""
+        return sum(mechanism.exemplars for mechanism in self.mechanisms)
+
     def findings(self) -> dict[str, Any]:
         """Return entries for the provenance in `results.json`, where the data has decided how the method runs."""
         return {key: value for mechanism in self.mechanisms for key, value in mechanism.describe(self).items()}
