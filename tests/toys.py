@@ -29,6 +29,7 @@ from cl_lightning.data import TaskDataModule
 from cl_lightning.encoders import Encoder
 from cl_lightning.finetune.augmentation import Augmentation
 from cl_lightning.frozen import FrozenModule
+from cl_lightning.heads.clip.trained import TrainedHead
 from cl_lightning.monitoring.metrics import TaskMetrics
 from cl_lightning.runs import config
 from cl_lightning.tasks.loop import TRAINER_SETTINGS
@@ -91,6 +92,12 @@ OVERLAYS = {name: base for name in config.bundled() if (base := _base_of(name))}
 VIM_OVERLAYS = [name for name, base in OVERLAYS.items() if base == "vim_digits.yaml"]
 ENCODER_OVERLAYS = [name for name, base in OVERLAYS.items() if encoder_of(base, name) != encoder_of(base)]
 CLIP_OVERLAYS = [name for name in OVERLAYS if name not in (*VIM_OVERLAYS, *ENCODER_OVERLAYS)]
+
+
+def encodes_texts(overlay):
+    """Whether its head needs the encoder itself, so that toy features will not do."""
+    head = settings_of(OVERLAYS[overlay], overlay).get("model.head.class_path")
+    return bool(head) and issubclass(resolve_name(head), TrainedHead)
 
 
 def _family(arguments):

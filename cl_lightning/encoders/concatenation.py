@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from cl_lightning.data.cache import FeatureCache
 from cl_lightning.data.pipeline import Resize
@@ -124,6 +124,9 @@ class Concatenation(Encoder):
 
     def encode_texts(self, texts: Sequence[str]) -> Tensor:
         return self.parts[0].encode_texts(texts)
+
+    def final_layers(self) -> tuple[nn.LayerNorm, Tensor]:
+        return self.parts[0].final_layers()
 
     def caches(self, outputs: Sequence[str], device: torch.device) -> dict[str, FeatureCache]:
         return {

@@ -12,7 +12,7 @@ from typing import Literal
 import numpy as np
 import torch
 from jsonargparse.typing import PositiveInt
-from torch import Tensor
+from torch import Tensor, nn
 
 from cl_lightning.data.cache import FeatureCache
 from cl_lightning.data.framing import Framing, described
@@ -218,6 +218,10 @@ class Encoder:
                     cache.put(its_keys := [keys[text] for text in batch], vectors)
                     found.update(zip(its_keys, vectors, strict=True))
         return torch.stack([found[keys[text]] for text in texts])
+
+    def final_layers(self) -> tuple[nn.LayerNorm, Tensor]:
+        """See `Weights.final_layers`."""
+        return self.weights.final_layers()
 
     def encode_images(
         self, images: Sequence[ImageRef], device: torch.device = CPU, outputs: Sequence[str] = (FEATURES,)

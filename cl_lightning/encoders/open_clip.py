@@ -14,7 +14,7 @@ from open_clip.timm_model import TimmModel
 from open_clip.transform import PreprocessCfg, image_transform_v2
 from open_clip.transformer import ResidualAttentionBlock, VisionTransformer
 from open_clip.utils import to_2tuple
-from torch import Tensor
+from torch import Tensor, nn
 from torchvision.transforms import Compose
 from tqdm import tqdm
 
@@ -212,6 +212,12 @@ class ClipWeights(Weights):
             )
         del visual.transformer  # its float32 weights would only take memory
         return tuned(plain, visual, preprocessing, backend, device)
+
+    def final_layers(self) -> tuple[nn.LayerNorm, Tensor]:
+        vit = self.load_visual()
+        if not plain_vit(vit) or vit.pool_type != "tok" or not is_layer_norm(vit.ln_post):
+            return super().final_layers()
+        return vit.ln_post, vit.proj.T
 
     def tokenizer(self) -> Any:
         with blame(f"cannot get the tokenizer of {self.model}", OSError, ImportError):

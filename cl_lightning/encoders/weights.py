@@ -89,6 +89,10 @@ class Weights:
         """Return the weights' own preprocessing, or that without its normalisation."""
         return preprocessing if self.normalise else preprocessing._replace(mean=(0.0,) * 3, std=(1.0,) * 3)
 
+    def final_layers(self) -> tuple[nn.LayerNorm, Tensor]:
+        """Return the norm of the last class token, and the matrix that projects it into the space of the texts."""
+        raise InputError(f"{self} does not project a class token into a space of texts. Use one of CLIP's ViTs.")
+
     def text_features(self, texts: Sequence[str]) -> Iterator[tuple[Sequence[str], Tensor]]:
         """Yield the texts in batches, with their features. A family that `has_text` defines this."""
         raise NotImplementedError

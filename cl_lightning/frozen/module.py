@@ -80,11 +80,12 @@ class FrozenModule(EncoderModule):
         if head.needs_text:
             self.demand_text(title_of(head))
         self.open_encoder(with_text=head.uses_text and self.encoder.has_text)
+        outputs = list(self.widths) or self.outputs(
+            self.data.origin.layers if self.data.origin else self.encoder.layers(self.ranks.device)
+        )
         if self.trainer.state.fn == "fit":
             head.check(self.encoder, self.scenario.classes)
-        if not self.widths:
-            layers = self.data.origin.layers if self.data.origin else self.encoder.layers(self.ranks.device)
-            self.widths = self.widths_of(self.outputs(layers))
+        self.widths = self.widths or self.widths_of(outputs)
         head.widths = self.widths
         head.build(classes, sum(self.widths.values()))
         if self._previous:

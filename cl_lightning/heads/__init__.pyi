@@ -1,3 +1,6 @@
+from .clip.bofa import Bofa as Bofa
+from .clip.engine import Engine as Engine
+from .clip.proof import Proof as Proof
 from .deep import DeepHead as DeepHead
 from .head import Head as Head
 from .head import Task as Task

@@ -16,4 +16,4 @@ def herd(features: Tensor, count: int) -> Tensor:
         misses[chosen] = math.inf
         chosen.append(int(misses.argmin()))
         wanted -= features[chosen[-1]]
-    return torch.tensor(chosen)
+    return torch.tensor(chosen, dtype=torch.long)

@@ -13,7 +13,7 @@ from cl_lightning.runs import config
 from cl_lightning.runs.experiment import Experiment
 from cl_lightning.utils.errors import InputError
 
-OVERLAYS = toys.CLIP_OVERLAYS
+OVERLAYS = [name for name in toys.CLIP_OVERLAYS if not toys.encodes_texts(name)]  # heads/test_clip_heads.py runs those
 EXPERIMENTS = [name for name in config.bundled() if name not in (*toys.OVERLAYS, "folder.yaml")]
 
 

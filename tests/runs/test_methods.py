@@ -24,7 +24,7 @@ def blobs(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def command(blobs, tmp_path_factory):
+def command(blobs, toy_clip, tmp_path_factory):
     root = tmp_path_factory.mktemp("encoders")
     photos = toys.write_images(root / "photos", list("abcdef"), 5)
     encoders = {name: toys.on_toy_encoders(name, root / name) for name in toys.ENCODER_OVERLAYS}
@@ -34,6 +34,9 @@ def command(blobs, tmp_path_factory):
             return toys.vim_arguments(run, *toys.PROTOCOL, "--data.batch_size=7", configs=[method])
         if method in encoders:
             return toys.fit_arguments(photos, run, configs=encoders[method])
+        if method in toys.OVERLAYS and toys.encodes_texts(method):
+            encoder = [f"--model.encoder.model={toy_clip}", "--model.encoder.precision=float32"]
+            return toys.fit_arguments(photos, run, *encoder, configs=[method])
         given = toys.settings_of("base/hdsd", method)
         flags = [f"--{key}={value}" for key, value in toys.smaller(given).items()]
         if "model.head.class_path" not in given:
