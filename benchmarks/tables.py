@@ -34,7 +34,8 @@ def both_forms(experiment: str) -> list[str]:
 
 
 VIM = ["vim_imnetr_5tasks", "vim_cifar100_5tasks", "vim_caltech256_5tasks"]
-METHODS = ["", "hdsd_as_printed", "rapf", "zero_shot"]
+READ_A_TOKEN = ["bofa", "engine"]  # They run first, so that one pass of the encoder serves all rows.
+METHODS = [*READ_A_TOKEN, "", "hdsd_as_printed", "rapf", "proof", "zero_shot"]
 BLOCKS = [range(6), range(18, 24), range(12, 24), range(6, 24)]
 CHOICES = [
     "",
@@ -80,6 +81,14 @@ def command(words: list[str], roots: dict[str, Path | None]) -> tuple[list[str],
         raise InputError(f"{configs[0]} needs its images: pass --{benchmark} FOLDER.")
     root = [f"--data.root={roots[benchmark]}"] if roots.get(benchmark) else []
     return configs, [*root, *(word for word in words if word.startswith("--"))]
+
+
+def lacks_tokens(flags: list[str]) -> bool:
+    """Whether a run's data is a features folder that has the final features alone."""
+    from cl_lightning.data.sources.features import encoder_of, read_features
+
+    roots = [Path(flag.partition("=")[2]).expanduser() for flag in flags if flag.startswith("--data.root=")]
+    return any(encoder_of(root) and len(read_features(root).origin.widths) == 1 for root in roots)
 
 
 def check(commands: list[tuple[list[str], list[str]]]) -> None:
@@ -137,6 +146,9 @@ def main(
         words = [word for word in shlex.split(f"{experiment} {row}") if word != "default"]
         if (folder := out.expanduser() / folder_name(words, seed)) not in folders:
             configs, own = command(words, roots)
+            if row in READ_A_TOKEN and lacks_tokens(own):
+                print(f"{folder.name} is left out: it needs the images, or features with tokens.", file=sys.stderr)
+                continue
             commands.append((configs, [*shlex.split(flags), *own, f"--seed_everything={seed}", f"--run_dir={folder}"]))
             folders.append(folder)
     check(commands[: len(commands) // seeds])

@@ -31,14 +31,17 @@ VIM = {
 }
 
 
-def written(folder, configs="cifar100_b0inc10", *flags, sizes=(10,) * 10, each=1000, classes=None, **provenance):
-    """Write the two files of a run with real settings and made-up scores."""
+def written(
+    folder, configs="cifar100_b0inc10", *flags, sizes=(10,) * 10, each=1000, classes=None, title=None, **provenance
+):
+    """Write the two files of a run with real settings and made-up scores. Without a `title`, it is an early run."""
     settings = Experiment("fit", config.load(configs.split()), flags).resolved
     random, counts = np.random.default_rng(settings["seed_everything"]), np.broadcast_to(each, len(sizes)).tolist()
     matrix = [random.uniform(50, 90, task + 1).tolist() for task in range(len(sizes))]
     usual = {"benchmark": settings["data"]["benchmark"], "scored_on": "test", "split_hash": "0", "exemplars": 0}
     usual |= {"weights": VIM if "vim" in configs else toys.OPENAI, "seed": settings["seed_everything"]}
     results = {"format_version": 1, "classes": classes or [*map(str, range(sum(sizes)))], "task_sizes": sizes}
+    results |= {"method": title} if title else {}
     results |= {"test_counts": counts, "accuracy_matrix": matrix, "provenance": usual | provenance}
     Path(folder).mkdir(parents=True)
     Path(folder, "config.yaml").write_text(CONFIG_HEADER + yaml.safe_dump(settings, sort_keys=False))
@@ -117,6 +120,8 @@ def test_other_protocols_are_neither_folded_nor_compared(change, mark):
     [
         ("cifar100_b0inc10", {}, "HDSD", {"avg": 87.10, "last": 80.86}),
         ("cifar100_b0inc10 rapf", {}, "RAPF", {"avg": 85.89, "last": 79.17}),
+        ("cifar100_b0inc10 proof", {"title": "PROOF"}, "PROOF", {"avg": 84.88, "last": 76.29}),
+        ("imnet100_b0inc20 bofa", {"sizes": (20,) * 5, "title": "BOFA"}, "BOFA", {"avg": 83.61, "last": 74.98}),
         ("cifar100_b50inc10", {"sizes": (50, 25, 15, 10), "each": 2500}, "HDSD", {}),
         ("imnet100_b0inc20", {"sizes": (20,) * 5}, "HDSD", {"avg": 88.67, "last": 81.10}),
         ("imnetr_b0inc20 no_hlm", {"sizes": (20,) * 10, "each": 600}, "HDSD without HLM, centre loss", {"avg": 86.36}),

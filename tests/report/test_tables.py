@@ -35,13 +35,15 @@ def test_each_table_has_a_target_and_cells_that_differ(table):
 
 def test_a_table_runs_and_keeps_what_is_finished(tmp_path):
     features = toys.write_features(tmp_path / "my features")
-    arguments = f"--cifar100 '{features}' --on [cifar100_b0inc10] --rows [no_hlm] --seeds 2 --jobs 2 --out {tmp_path}"
+    arguments = f"--cifar100 '{features}' --on [cifar100_b0inc10] --rows [bofa,no_hlm] --seeds 2 --jobs 2"
+    arguments += f" --out {tmp_path}"
     flags = "--data.benchmark=null --data.increment=3 --model.epochs=1 --trainer.accelerator=cpu"
     first, configs = tmp_path / "cifar100_b0inc10+no_hlm_seed0", ["--config=cifar100_b0inc10", "--config=no_hlm"]
     toys.main(["fit", *configs, f"--data.root={features}", f"--run_dir={first}", *flags.split()])
     saved_at = (first / "last.ckpt").stat().st_mtime_ns
     done = make("hdsd-ablation", f"{arguments} --flags='{flags}'")
     assert done.returncode == 0, done.stderr
+    assert "bofa_seed1 is left out" in done.stderr
     assert (first / "last.ckpt").stat().st_mtime_ns == saved_at
     (line,) = csv.DictReader((tmp_path / "hdsd-ablation.csv").read_text().splitlines())
     assert (line["method"], line["seeds"]) == ("HDSD without HLM, centre loss", "0 1")
