@@ -6,6 +6,7 @@ from pathlib import Path
 
 import yaml
 
+from cl_lightning import heads
 from cl_lightning.data.sources.features import encoder_of
 from cl_lightning.runs.config import BUNDLED, Settings, flatten
 
@@ -28,7 +29,7 @@ def _class_name(given: Settings, key: str, default: str) -> str:
     return str(given.get(f"{key}.class_path", given.get(key, default))).rpartition(".")[2]
 
 
-def _asks_for_another(given: Settings, model: str) -> bool:
+def _asks_for_another(given: Settings, model: str, head: str) -> bool:
     if _class_name(given, "model.encoder", "Encoder") != "Encoder":
         return True
     if "model.encoder.model" in given:
@@ -37,7 +38,8 @@ def _asks_for_another(given: Settings, model: str) -> bool:
     return (
         given.get("model.encoder.pretrained") not in (None, model.partition(".")[2])
         or bool(given.keys() & {"model.prompt", "model.logit_scale"})
-        or _class_name(given, "model.head", "DeepHead") in ("None", "TextCosine")  # both are zero-shot
+        or head == "None"  # which is zero-shot
+        or getattr(getattr(heads, head, None), "needs_text", False)
         or bool(root and encoder_of(Path(str(root)).expanduser()) not in (None, model))
     )
 
@@ -53,6 +55,8 @@ def give_way(settings: Settings, flags: Sequence[str]) -> None:
         return
     given = {key: x for key, x in values.items() if not files.get(key, FOLDER).is_relative_to(FOLDER.parent)}
     default = flatten(yaml.safe_load(FOLDER.read_text()))["model.encoder.model"]
-    if _asks_for_another(given | _flagged(flags), default):
+    given |= _flagged(flags)
+    head = _class_name(given, "model.head", _class_name(values, "model.head", "None"))
+    if _asks_for_another(given, default, head):
         for key in defaults:
             settings["model"]["init_args"]["encoder"]["init_args"].pop(key.rpartition(".")[2], None)

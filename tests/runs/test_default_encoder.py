@@ -38,7 +38,7 @@ def test_flags_for_another_encoder_get_nothing_of_the_default_one(flags, expecte
 def test_a_config_does_what_the_flags_do():
     Path("own.yaml").write_text("model: {encoder: {pretrained: laion2b_s34b_b88k, image_size: 160}}")
     assert encoder("own.yaml") == (CLIP, "laion2b_s34b_b88k", 160)
-    assert encoder("clip") == (CLIP, None, None)
+    assert encoder("proof") == encoder("clip") == (CLIP, None, None)
     assert encoder("dinov2_b", flags="--model.prompt=a_{name}") == (DINO, None, 224)
 
 
