@@ -152,9 +152,9 @@ class Experiment(LightningCLI):
             raise InputError("--trainer.accumulate_grad_batches must be at least 1.")
         if self.config.seed_everything is False or self.config.seed_everything not in range(2**32):
             raise InputError("--seed_everything must be a number from 0 to 4294967295.")
-        for key in ("root", "split_file", "class_order"):  # so that the run can be used from any folder
-            if isinstance(self.config.data[key], Path):
-                self.config.data[key] = self.config.data[key].expanduser().absolute()
+        for key, value in list(self.config.items()):  # so that the run can be used from any folder
+            if isinstance(value, Path) and key.startswith(("data.", "model.init_args.head.")):
+                self.config[key] = value.expanduser().absolute()
         if self.config.get("model.init_args.encoder"):
             given = self._dumped()["model"]["init_args"]["encoder"]
             if (found := located(given, self._weights)) != given:
