@@ -146,7 +146,7 @@ def main(
         words = [word for word in shlex.split(f"{experiment} {row}") if word != "default"]
         if (folder := out.expanduser() / folder_name(words, seed)) not in folders:
             configs, own = command(words, roots)
-            if row in READ_A_TOKEN and lacks_tokens(own):
+            if {*configs} & {*READ_A_TOKEN} and lacks_tokens(own):
                 print(f"{folder.name} is left out: it needs the images, or features with tokens.", file=sys.stderr)
                 continue
             commands.append((configs, [*shlex.split(flags), *own, f"--seed_everything={seed}", f"--run_dir={folder}"]))
