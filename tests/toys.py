@@ -29,7 +29,6 @@ from cl_lightning.data import TaskDataModule
 from cl_lightning.encoders import Encoder
 from cl_lightning.finetune.augmentation import Augmentation
 from cl_lightning.frozen import FrozenModule
-from cl_lightning.heads.clip.trained import TrainedHead
 from cl_lightning.monitoring.metrics import TaskMetrics
 from cl_lightning.runs import config
 from cl_lightning.tasks.loop import TRAINER_SETTINGS
@@ -97,7 +96,7 @@ CLIP_OVERLAYS = [name for name in OVERLAYS if name not in (*VIM_OVERLAYS, *ENCOD
 def encodes_texts(overlay):
     """Whether its head needs the encoder itself, so that toy features will not do."""
     head = settings_of(OVERLAYS[overlay], overlay).get("model.head.class_path")
-    return bool(head) and issubclass(resolve_name(head), TrainedHead)
+    return bool(head) and resolve_name(head).needs_encoder
 
 
 def _family(arguments):

@@ -182,12 +182,15 @@ class Encoder:
             self.version = min(self.version, stored.version)  # so that the model predicts from features like those
             if stored.texts.keys() >= set(prompts):
                 return stored
-            if stored.encoder.get("sha256", self.sha256) != self.sha256:
-                raise InputError(f"The features in {stored.folder} come from other weights of the same name.")
+            self.check_weights(stored)
         texts = dict(zip(prompts, self.encode_texts(prompts) if prompts else (), strict=True))
         return FeatureOrigin(
             self.names | described(self.framing) | {"sha256": self.sha256}, texts, version=self.version
         )
+
+    def check_weights(self, stored: FeatureOrigin) -> None:
+        if stored.encoder.get("sha256", self.sha256) != self.sha256:
+            raise InputError(f"The features in {stored.folder} come from other weights of the same name.")
 
     def _check_names(self, stored: FeatureOrigin) -> None:
         theirs, ours = stored.encoder, self.names

@@ -84,6 +84,8 @@ class FrozenModule(EncoderModule):
             self.data.origin.layers if self.data.origin else self.encoder.layers(self.ranks.device)
         )
         if self.trainer.state.fn == "fit":
+            if head.needs_encoder and self.data.origin:
+                self.encoder.check_weights(self.data.origin)
             head.check(self.encoder, self.scenario.classes)
         self.widths = self.widths or self.widths_of(outputs)
         head.widths = self.widths

@@ -24,7 +24,7 @@ class Task(NamedTuple):
     seed: int  # of the run
     device: torch.device = torch.device("cpu")  # the module's, on which `fit` may do its heavy work
     names: Sequence[str] = ()  # `classes`, as a prompt spells them
-    encoder: Encoder | None = None  # for a head that encodes texts of its own
+    encoder: Encoder | None = None  # for a head that `needs_encoder`
 
 
 class Head(nn.Module, ABC):
@@ -38,6 +38,7 @@ class Head(nn.Module, ABC):
     saved: ClassVar[tuple[str, ...]] = ()
     uses_text: ClassVar[bool] = False
     needs_text: ClassVar[bool] = False  # whether an encoder without text is refused
+    needs_encoder: ClassVar[bool] = False  # whether `fit` uses its weights, which must then be those of the features
     most_classes: ClassVar[int | None] = None
     exemplars = 0  # old images whose features it keeps, which a run's results state
     widths: dict[str, int]  # of its `outputs`, which are set before `build`

@@ -17,9 +17,9 @@ import cl_lightning
 from cl_lightning.data.images import FileImage
 from cl_lightning.encoders import Encoder
 from cl_lightning.heads import Bofa, Engine, Proof, Task
-from cl_lightning.heads.clip import bofa, engine, trained
+from cl_lightning.heads.clip import bofa, engine, proof, trained
 from cl_lightning.heads.clip.descriptions import read_descriptions
-from cl_lightning.heads.clip.fusion import fused_scores, new_fusion, share
+from cl_lightning.heads.clip.fusion import Fusion, fused_scores, new_fusion, share
 from cl_lightning.heads.clip.gda import Gda, merged_precision, task_precision
 from cl_lightning.utils.errors import InputError
 
@@ -99,7 +99,8 @@ def test_engine_reranks_its_candidates_by_their_descriptions_against_each_other(
     differences[0, 1] = differences[1, 0] = 9
     cosines = torch.tensor([[-0.1, -0.5, -0.2, 0]])  # the last class is still to come
     torch.testing.assert_close(
-        engine.reranked(torch.tensor([[0.0, 7]]), cosines, differences), torch.tensor([[0.8, 0, 1, 0]])
+        engine.reranked(torch.tensor([[0.0, 7]]), cosines, differences, torch.arange(4) < 3),
+        torch.tensor([[0.8, 0, 1, 0]]),
     )
 
 
@@ -133,9 +134,59 @@ def test_it_learns_each_task_and_no_score_depends_on_the_batch_or_on_classes_to_
 
 
 @torch.no_grad()
-def test_proof_shares_its_exemplars_equally_and_outlasts_more_tasks_than_classes(toy_clip):
+def test_proof_shares_its_exemplars_equally_and_adds_context_only_for_new_classes(toy_clip):
     learnt(head := Proof(exemplars=7, epochs=1), toy_clip, [[0, 1], [1], [0]], classes=2)
-    assert ([*map(len, head.kept)], len(head.context)) == ([3, 3], 2)
+    assert ([*map(len, head.kept)], len(head.context)) == ([3, 3], 1)
+
+
+@torch.no_grad()
+def test_proof_keeps_the_images_nearest_to_a_classs_mean(toy_clip):
+    rows = torch.eye(toys.WIDTH)[:3]
+    rows[2] = rows[0] + rows[1]
+    (head := Proof(exemplars=1, epochs=1)).build(1, toys.WIDTH)
+    head.fit(Task(rows, torch.zeros(3).long(), ["a"], torch.arange(3), None, 0, names=["a"], encoder=Encoder(toy_clip)))
+    assert head.kept[0].equal(rows[2:])
+
+
+def test_proofs_loss_has_its_hand_worked_value():
+    """Without attention's values, each output is its token's layer norm: (1, −1) or (−1, 1)."""
+    eye, nothing = torch.eye(3, 2), torch.zeros(2, 2)
+    fusion = Fusion(eye[:2], eye[:2], nothing, nothing, nothing[0], torch.ones(2), nothing[0])
+    network = proof.Network(eye, eye, torch.ones(1, 3, 2), torch.tensor(3.0).log(), fusion)
+    loss = proof.proof_loss(network, 5 * eye[:2], torch.arange(2), eye[:2], eye[:2].flip(0), torch.clone)
+    texts, prototypes, paired = (math.log(1 + math.exp(x)) for x in (-4, 4, -3))
+    assert loss.item() == pytest.approx(texts + prototypes + paired, abs=1e-3)
+
+
+@torch.no_grad()
+def test_the_scores_blend_their_parts_as_the_papers_say(toy_clip):
+    rows, _ = learnt(head := Bofa(rank=32, scale=1), toy_clip, [[0, 1]])
+    first, (z, h) = head.trained, head.split(rows)
+    learnt(head := Bofa(rank=32, scale=1), toy_clip, [[0, 1], [2, 3]])  # at full rank, a task keeps all of its update
+    cosines = F.normalize(h @ (first + head.trained).T) @ head.vectors.T
+    torch.testing.assert_close(head(rows), 0.1 * head.gda(h) + 0.9 * cosines)
+
+    learnt(head := Engine(described(), scale=1), toy_clip, [[0, 1, 2, 3]])
+    cosines = F.normalize(z @ head.image_map[:-1] + head.image_map[-1]) @ head.vectors.T
+    reranked = F.normalize(z) @ F.normalize(head.differences.sum(1)).T  # all four are candidates
+    torch.testing.assert_close(head(rows), 0.8 * F.normalize(head.gda(h)) + 0.1 * (reranked + cosines))
+
+
+def test_engine_learns_more_from_another_folder(toy_clip, monkeypatch):
+    flags = [f"--model.encoder.model={toy_clip}", f"--model.head.descriptions={described()}"]
+    toys.fit(toys.write_images(Path("photos"), NAMES[:3], 5), "run", *flags, configs=["engine"])
+    model, more = cl_lightning.load("run", "cpu"), toys.write_images(Path("more"), NAMES[2:], 5, seed=1).absolute()
+    monkeypatch.chdir("photos")
+    assert model.learn(more, "../next").classes == NAMES
+    assert toys.weights_of(Path("../next"))["head.differences"].any(2).equal(~torch.eye(4, dtype=torch.bool))
+
+
+def test_features_of_other_weights_are_refused():
+    clip, photos = toys.write_clip(Path("clip").absolute()), toys.write_images(Path("photos"), NAMES, 5)
+    toys.main(["encode", "-c", "base/hdsd", f"--data.root={photos}", f"--model.encoder.model={clip}", "--out=features"])
+    toys.write_clip(Path("clip"), seed=1)
+    with pytest.raises(SystemExit, match="other weights of the same name"):
+        toys.fit("features", "run", f"--model.encoder.model={clip}", configs=["proof"])
 
 
 def test_it_reads_what_clip_projects(toy_clip):

@@ -20,7 +20,7 @@ from cl_lightning.utils.errors import InputError
 NOISE = 0.25  # of a pseudo-feature about its class's mean
 TEXT_WEIGHT, IMAGE_WEIGHT = 2, 0.5  # of the losses that tie the mapped texts and images to CLIP's own
 CANDIDATES = 5
-MOST_DESCRIBED = 500  # classes, whose pairs take half a gigabyte
+MOST_DESCRIBED = 300  # classes. One sentence for each of their pairs takes 180 MB, which fitting holds several times.
 
 
 class Described(NamedTuple):
@@ -40,12 +40,11 @@ def engine_loss(images: Tensor, texts: Tensor, views: Tensor, descriptions: Tens
     return loss if descriptions is None else loss + TEXT_WEIGHT * diagonal_loss(texts @ descriptions.T)
 
 
-def reranked(z: Tensor, cosines: Tensor, differences: Tensor) -> Tensor:
+def reranked(z: Tensor, cosines: Tensor, differences: Tensor, is_seen: Tensor) -> Tensor:
     """Score each of the best candidates by its descriptions against the others. All other classes score zero.
 
     `differences[a, b]` is the mean feature of the descriptions of a against b.
     """
-    is_seen = differences.abs().sum(2).sum(1) > 0
     best = cosines.masked_fill(~is_seen, -2).topk(min(CANDIDATES, len(differences))).indices
     texts = F.normalize(differences[best[:, :, None], best[:, None]].sum(2), dim=2)
     return torch.zeros_like(cosines).scatter(1, best, (texts * F.normalize(z)[:, None]).sum(2))
@@ -62,6 +61,7 @@ class Engine(GdaHead):
         weight_decay: Of the task's own maps.
         gda_share: The weight of the Gaussian classifier in the score.
         rerank_share: The weight of the descriptions in the rest of the score.
+        scale: What the scores are multiplied by. It changes the probabilities, and no prediction.
     """
 
     saved = ("tasks", "text_map")
@@ -71,17 +71,18 @@ class Engine(GdaHead):
 
     def __init__(
         self,
-        descriptions: str | None = None,
+        descriptions: Path | None = None,
         epochs: PositiveInt = 10,
         batch_size: PositiveInt = 64,
         lr: PositiveFloat = 0.05,
         weight_decay: NonNegativeFloat = 0.05,
         gda_share: ClosedUnitInterval = 0.8,
         rerank_share: ClosedUnitInterval = 0.5,
+        scale: PositiveFloat = 100.0,
     ) -> None:
         super().__init__(epochs, batch_size, lr, weight_decay)
-        self.descriptions = Path(descriptions).expanduser() if descriptions else None
-        self.gda_share, self.rerank_share = float(gda_share), float(rerank_share)
+        self.descriptions = Path(descriptions) if descriptions else None
+        self.gda_share, self.rerank_share, self.scale = float(gda_share), float(rerank_share), float(scale)
         self.title = "ENGINE" if descriptions else "ENGINE without descriptions"
 
     def check(self, encoder: Encoder, classes: Sequence[str]) -> None:
@@ -124,7 +125,9 @@ class Engine(GdaHead):
 
     def _train(self, z: Tensor, task: Task, texts: Tensor, generator: torch.Generator) -> None:
         device, described, old = task.device, self._describe(task), self.means.counts.nonzero()[:, 0]
-        image_map, text_map = (trainable(new_map(z.shape[1], generator), device) for _ in range(2))
+        image_map, text_map = (
+            trainable(new_map(z.shape[1], generator, len(texts) > len(old)), device) for _ in range(2)
+        )
         old_image_map, old_texts = self.image_map.to(device), affine(texts, self.text_map).to(device)
         means, z, texts = (x.to(device) for x in (self.means()[old], z, texts))
 
@@ -144,5 +147,5 @@ class Engine(GdaHead):
         z, h = self.split(features)
         scores = F.normalize(affine(z, self.image_map)) @ self.vectors.T
         if self.descriptions:
-            scores = torch.lerp(scores, reranked(z, scores, self.differences), self.rerank_share)
-        return torch.lerp(scores, F.normalize(self.gda(h)), self.gda_share)
+            scores = torch.lerp(scores, reranked(z, scores, self.differences, self.means.counts > 0), self.rerank_share)
+        return self.scale * torch.lerp(scores, F.normalize(self.gda(h)), self.gda_share)

@@ -103,9 +103,9 @@ class Proof(TrainedHead):
 
     def _train(self, generator: torch.Generator, z: Tensor, labels: Tensor, texts: Tensor, prototypes: Tensor) -> None:
         device, width = z.device, z.shape[1]
-        has_room = len(self.context) < len(self.prototypes.counts)  # which only tasks without a new class can use up
-        starts = [new_map(width, generator), self.text_map + new_map(width, generator), self.log_scale]
-        starts += [torch.randn(int(has_room), CONTEXT, width, generator=generator), *self.fusion]
+        is_new = len(texts) > len(self.kept)
+        starts = [new_map(width, generator, is_new), self.text_map + new_map(width, generator, is_new), self.log_scale]
+        starts += [torch.randn(int(is_new), CONTEXT, width, generator=generator), *self.fusion]
         image_map, text_map, log_scale, context, *fusion = parameters = [trainable(x, device) for x in starts]
         text_map.register_hook(lambda gradient: self.tasks * gradient)  # it is the sum of that many, which all train
         old_map, old_context = self.image_map.to(device), self.context.to(device)

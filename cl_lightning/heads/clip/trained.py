@@ -25,9 +25,10 @@ def affine(x: Tensor, mapping: Tensor) -> Tensor:
     return x @ weight + bias
 
 
-def new_map(width: int, generator: torch.Generator) -> Tensor:
-    """Draw an `affine` map as `nn.Linear` would."""
-    return torch.empty(width + 1, width).uniform_(-(width**-0.5), width**-0.5, generator=generator)
+def new_map(width: int, generator: torch.Generator, has_new_class: bool) -> Tensor:
+    """Draw an `affine` map as `nn.Linear` would. More images of known classes start from zero, and so add no noise."""
+    bound = width**-0.5 if has_new_class else 0
+    return torch.empty(width + 1, width).uniform_(-bound, bound, generator=generator)
 
 
 def ensemble(texts: Tensor) -> Tensor:
@@ -52,7 +53,7 @@ def trainable(tensor: Tensor, device: torch.device) -> Tensor:
 class TrainedHead(Head):
     """Each task has its own optimizer: SGD with momentum, whose rate falls to zero along a cosine, epoch by epoch."""
 
-    needs_text = uses_text = True
+    needs_encoder = needs_text = uses_text = True
     tasks: int  # that it has learnt
 
     def __init__(self, epochs: int, batch_size: int, lr: float, weight_decay: float) -> None:
