@@ -88,8 +88,8 @@ def test_it_has_its_own_cache_entries_and_no_image_depends_on_its_batch(precisio
     )
     assert [plain[key].equal(merged[key]) for key in OUTPUTS] == [False, True, False, False]
     monkeypatch.setenv("CL_LIGHTNING_CACHE", str(tmp_path / "another"))
-    alone = Encoder(name, None, SIZE, precision, merge_from=2).encode_images(IMAGES[3:4])
-    assert alone["features"].equal(merged["features"][3:4])
+    alone = Encoder(name, None, SIZE, precision, merge_from=2).encode_images(IMAGES[3:4], CPU, OUTPUTS)
+    assert all(alone[key].equal(merged[key][3:4]) for key in OUTPUTS)
 
 
 ON_A_SECOND_DEVICE = """
