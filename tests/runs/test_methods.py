@@ -48,7 +48,10 @@ def command(blobs, toy_clip, tmp_path_factory):
 
 @pytest.fixture(scope="module", params=METHODS)
 def undisturbed(request, command, tmp_path_factory):
-    processes.succeed(command(request.param, run := tmp_path_factory.mktemp("whole") / "run"))
+    folder = tmp_path_factory.mktemp("whole")
+    with pytest.MonkeyPatch.context() as patch:  # an empty cache, as each test has
+        patch.setenv("CL_LIGHTNING_CACHE", str(folder / "cache"))
+        processes.succeed(command(request.param, run := folder / "run"))
     return request.param, run
 
 
