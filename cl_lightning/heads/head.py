@@ -2,15 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from cl_lightning.encoders import Encoder
 from cl_lightning.tasks.samples import Layers
-
-if TYPE_CHECKING:
-    from cl_lightning.encoders import Encoder
 
 
 class Task(NamedTuple):
