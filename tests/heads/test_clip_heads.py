@@ -160,9 +160,9 @@ def test_proofs_loss_has_its_hand_worked_value():
 
 @torch.no_grad()
 def test_the_scores_blend_their_parts_as_the_papers_say(toy_clip):
-    rows, _ = learnt(head := Bofa(rank=32, scale=1), toy_clip, [[0, 1]])
+    rows, _ = learnt(head := Bofa(rank=32), toy_clip, [[0, 1]])
     first, (z, h) = head.trained, head.split(rows)
-    learnt(head := Bofa(rank=32, scale=1), toy_clip, [[0, 1], [2, 3]])  # at full rank, a task keeps all of its update
+    learnt(head := Bofa(rank=32), toy_clip, [[0, 1], [2, 3]])  # at full rank, a task keeps all of its update
     cosines = F.normalize(h @ (first + head.trained).T) @ head.vectors.T
     torch.testing.assert_close(head(rows), 0.1 * head.gda(h) + 0.9 * cosines)
 

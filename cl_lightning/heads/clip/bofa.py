@@ -43,7 +43,6 @@ class Bofa(GdaHead):
         weight_decay: Of the projection, towards zero.
         rank: Of a later task's update.
         gda_share: The weight of the Gaussian classifier in the score.
-        scale: What the scores are multiplied by. It changes the probabilities, and no prediction.
     """
 
     title = "BOFA"
@@ -59,10 +58,9 @@ class Bofa(GdaHead):
         weight_decay: NonNegativeFloat = 0.05,
         rank: PositiveInt = 64,
         gda_share: ClosedUnitInterval = 0.1,
-        scale: PositiveFloat = 1.0,
     ) -> None:
         super().__init__(epochs, batch_size, lr, weight_decay)
-        self.rank, self.gda_share, self.scale = int(rank), float(gda_share), float(scale)
+        self.rank, self.gda_share = int(rank), float(gda_share)
         self.image_share = 0.0  # λ
 
     def build(self, classes: int, width: int) -> None:
@@ -103,4 +101,4 @@ class Bofa(GdaHead):
     def forward(self, features: Tensor) -> Tensor:
         _, h = self.split(features)
         cosines = F.normalize(F.linear(h, self.projection)) @ self.vectors.T
-        return self.scale * torch.lerp(cosines, self.gda(h), self.gda_share)
+        return torch.lerp(cosines, self.gda(h), self.gda_share)
