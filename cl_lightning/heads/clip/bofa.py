@@ -9,6 +9,7 @@ from cl_lightning.heads.clip.class_means import ClassMeans
 from cl_lightning.heads.clip.gda import GdaHead
 from cl_lightning.heads.clip.trained import LOG_SCALE, ensemble, trainable
 from cl_lightning.heads.head import Task
+from cl_lightning.heads.linalg import eigen
 
 
 def class_vectors(images: Tensor, texts: Tensor, image_share: float) -> Tensor:
@@ -29,7 +30,7 @@ def bofa_loss(projection: Tensor, h: Tensor, labels: Tensor, vectors: Tensor) ->
 
 def safe_part(update: Tensor, second_moment: Tensor, rank: int) -> Tensor:
     """Keep what `update` does along the `rank` directions that earlier tasks' images use least."""
-    least = torch.linalg.eigh(second_moment.double())[1][:, :rank].float()
+    least = eigen(second_moment)[1][:, :rank]
     return update @ least @ least.T
 
 
