@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from itertools import product
 from pathlib import Path
 from threading import Event
@@ -83,12 +84,12 @@ def command(words: list[str], roots: dict[str, Path | None]) -> tuple[list[str],
     return configs, [*root, *(word for word in words if word.startswith("--"))]
 
 
-def lacks_tokens(flags: list[str]) -> bool:
-    """Whether a run's data is a features folder that has the final features alone."""
+@cache
+def lacks_tokens(root: Path) -> bool:
+    """Whether the data is a features folder that has the final features alone."""
     from cl_lightning.data.sources.features import encoder_of, read_features
 
-    roots = [Path(flag.partition("=")[2]).expanduser() for flag in flags if flag.startswith("--data.root=")]
-    return any(encoder_of(root) and len(read_features(root).origin.widths) == 1 for root in roots)
+    return bool(encoder_of(root)) and len(read_features(root).origin.widths) == 1
 
 
 def check(commands: list[tuple[list[str], list[str]]]) -> None:
@@ -146,7 +147,8 @@ def main(
         words = [word for word in shlex.split(f"{experiment} {row}") if word != "default"]
         if (folder := out.expanduser() / folder_name(words, seed)) not in folders:
             configs, own = command(words, roots)
-            if {*configs} & {*READ_A_TOKEN} and lacks_tokens(own):
+            data = (Path(flag.partition("=")[2]).expanduser() for flag in own if flag.startswith("--data.root="))
+            if {*configs} & {*READ_A_TOKEN} and any(map(lacks_tokens, data)):
                 print(f"{folder.name} is left out: it needs the images, or features with tokens.", file=sys.stderr)
                 continue
             commands.append((configs, [*shlex.split(flags), *own, f"--seed_everything={seed}", f"--run_dir={folder}"]))
